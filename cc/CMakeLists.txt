@@ -1,0 +1,69 @@
+cmake_minimum_required(VERSION 3.25)
+project(manyclass LANGUAGES CXX)
+
+set(MANYCLASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc 12 or 13 is found")
+option(MANYCLASS_WERROR "Treat warnings as errors" OFF)
+option(MANYCLASS_EMULATE_CUDA "For tests: run the CUDA kernels on the host in place of the CPU ones" OFF)
+
+set(CMAKE_CXX_STANDARD 17)  # TensorFlow's absl does not link under C++20.
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(tensorflow/locate.cmake)
+include(cuda_toolkit.cmake)
+
+add_library(manyclass_flags INTERFACE)
+target_include_directories(manyclass_flags INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(manyclass_flags INTERFACE cxx_std_17)
+target_compile_options(manyclass_flags INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-fno-trapping-math>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MANYCLASS_WERROR}>>:-Werror>")
+
+# The CPU kernels take Highway from TensorFlow's wheel, and nothing else of TensorFlow.
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
+add_library(manyclass_cpu OBJECT ${cpu_sources})
+target_include_directories(manyclass_cpu SYSTEM PRIVATE ${TF_INCLUDE}/external/highway)
+target_link_libraries(manyclass_cpu PRIVATE manyclass_flags)
+
+file(GLOB bridge_sources CONFIGURE_DEPENDS tensorflow/*.cc)
+list(FILTER bridge_sources EXCLUDE REGEX "build_info")
+add_library(manyclass_bridge OBJECT ${bridge_sources})
+target_include_directories(manyclass_bridge SYSTEM PRIVATE
+  ${TF_INCLUDE} ${TF_INCLUDE}/external/highwayhash ${TF_INCLUDE}/external/farmhash_archive/src)
+target_compile_options(manyclass_bridge PRIVATE ${TF_DEFINITIONS} -DNDEBUG -O1)
+target_compile_definitions(manyclass_bridge PRIVATE MC_WITH_GPU=$<BOOL:${MANYCLASS_WITH_CUDA}>)
+target_link_libraries(manyclass_bridge PRIVATE manyclass_flags)
+
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc)
+add_library(manyclass MODULE ${op_sources} tensorflow/build_info.cc)
+set_target_properties(manyclass PROPERTIES PREFIX "_")
+target_compile_options(manyclass PRIVATE -O1)
+target_compile_definitions(manyclass PRIVATE
+  MC_WITH_CPU=1
+  MC_WITH_CUDA=$<OR:$<BOOL:${MANYCLASS_WITH_CUDA}>,$<BOOL:${MANYCLASS_EMULATE_CUDA}>>
+  MC_EMULATE_CUDA=$<BOOL:${MANYCLASS_EMULATE_CUDA}>)
+target_link_libraries(manyclass PRIVATE manyclass_flags manyclass_cpu manyclass_bridge)
+if(MANYCLASS_WITH_CUDA OR MANYCLASS_EMULATE_CUDA)
+  add_subdirectory(cuda)
+  # The CUDA runtime must come before TensorFlow, whose stubs would take its calls otherwise.
+  target_link_libraries(manyclass PRIVATE manyclass_cuda)
+endif()
+if(MANYCLASS_WITH_CUDA)
+  target_link_libraries(manyclass PRIVATE CUDA::cudart_static)
+endif()
+target_link_directories(manyclass PRIVATE ${TF_DIR})
+target_link_libraries(manyclass PRIVATE -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
+target_link_options(manyclass PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
+set_target_properties(manyclass PROPERTIES SKIP_BUILD_RPATH ON)  # TensorFlow is loaded first.
+
+# Python reads this before it loads the library, which another TensorFlow could not link.
+file(CONFIGURE OUTPUT _manyclass.json CONTENT
+  [[{"tensorflow": "@TF_VERSION@", "cuda_architectures": "@MANYCLASS_ARCHITECTURES@"}
+]])
+install(TARGETS manyclass DESTINATION tf_ops)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_manyclass.json DESTINATION tf_ops)

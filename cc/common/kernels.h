@@ -1,0 +1,36 @@
+// The list of kernels. Each device defines Run(const Device&, const NameArgs&) for every name.
+#ifndef MANYCLASS_COMMON_KERNELS_H_
+#define MANYCLASS_COMMON_KERNELS_H_
+
+#include "common/class_center_sample.h"
+#include "common/cross_entropy.h"
+#include "common/gather_rows.h"
+#include "common/kth_value.h"
+#include "common/nce_loss.h"
+#include "common/noise_sample.h"
+#include "common/softmax_cross_entropy.h"
+#include "common/update_rows.h"
+
+#define MC_FOR_EACH_KERNEL(X) \
+  X(AddRows)                  \
+  X(ClassCenterSample)        \
+  X(CrossEntropy)             \
+  X(CrossEntropyGrad)         \
+  X(GatherRows)               \
+  X(GatherRowsGrad)           \
+  X(KthValue)                 \
+  X(KthValueGrad)             \
+  X(NceLoss)                  \
+  X(NceLossGrad)              \
+  X(NoiseSample)              \
+  X(SoftCrossEntropy)         \
+  X(SoftCrossEntropyGrad)     \
+  X(SoftmaxCrossEntropy)      \
+  X(SoftmaxCrossEntropyGrad)  \
+  X(SoftmaxStats)             \
+  X(SumRows)                  \
+  X(UpdateRows)
+
+#define MC_DECLARE_KERNEL(Name) void Run(const Device& device, const Name##Args& args);
+
+#endif  // MANYCLASS_COMMON_KERNELS_H_

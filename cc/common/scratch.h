@@ -1,0 +1,26 @@
+// Working memory that a kernel borrows from its caller.
+#ifndef MANYCLASS_COMMON_SCRATCH_H_
+#define MANYCLASS_COMMON_SCRATCH_H_
+
+#include <cstdint>
+#include <functional>
+#include <new>
+
+namespace manyclass {
+
+struct Scratch {
+  // Returns uninitialised memory on the kernel's device, aligned to 64 bytes, that lasts until the
+  // op's work is done; or null if there is none.
+  std::function<void*(int64_t bytes)> allocate;
+
+  template <class T>
+  T* Take(int64_t count) const {
+    void* memory = allocate((count > 0 ? count : 1) * static_cast<int64_t>(sizeof(T)));
+    if (memory == nullptr) throw std::bad_alloc();
+    return static_cast<T*>(memory);
+  }
+};
+
+}  // namespace manyclass
+
+#endif  // MANYCLASS_COMMON_SCRATCH_H_

@@ -1,0 +1,151 @@
+// Softmax cross entropy with hard labels, with or without a margin.
+//
+//   scores [[1, 2, 3]], labels [2]  ->  loss [0.4076]
+//
+// One pass reduces a row to a RowStats, which leaves the target out of the exponential sum. The
+// statistics of several parts of a row (shards, chunks, thread blocks) merge, and the loss, the
+// margin and the gradient's coefficients all follow from the merged five numbers. The backward
+// pass takes the exponentials again, so no softmax is stored.
+#ifndef MANYCLASS_COMMON_SOFTMAX_CROSS_ENTROPY_H_
+#define MANYCLASS_COMMON_SOFTMAX_CROSS_ENTROPY_H_
+
+#include "common/logistic.h"
+#include "common/margin.h"
+
+namespace manyclass {
+
+// Column j holds class first + j. Columns from end - first on are padding. Labels lie in
+// [0, num_classes). The values come from a tensor, so none of them can be trusted.
+struct Span {
+  int64_t first, end, num_classes;
+
+  MC_INLINE int64_t Columns(int64_t stored) const {
+    if (first < 0 || end <= first) return 0;
+    return end - first < stored ? end - first : stored;
+  }
+  // Where a valid label falls: negative or past Columns() if another part holds it.
+  MC_INLINE int64_t ColumnOf(int64_t label) const { return first < 0 ? -1 : label - first; }
+};
+
+template <class A>
+struct SoftmaxSettings {
+  A scale;      // logit = scale * score
+  A smoothing;  // The share of the label that is spread over all classes.
+  A filter;     // Another class's score above this counts as 0, and gets no gradient.
+};
+
+template <class A>
+struct RowStats {
+  A shift;   // The largest logit of the other classes; -inf if there is none.
+  A sum;     // Of exp(logit - SafeShift(shift)) over the other classes.
+  A target;  // The target's score; 0 if this part does not hold it.
+  A total;   // Of the other classes' logits. It matters only with smoothing.
+  A ahead;   // Other classes whose unfiltered score beats the reference, or ties from a lower id.
+};
+inline constexpr int64_t kRowStatsSize = 5;
+
+template <class A>
+MC_INLINE RowStats<A> NoStats() {
+  return {static_cast<A>(-INFINITY), 0, 0, 0, 0};
+}
+
+template <class A>
+MC_INLINE A SafeShift(A shift) {
+  return shift == static_cast<A>(-INFINITY) ? A{0} : shift;
+}
+
+template <class A>
+MC_INLINE RowStats<A> Merge(const RowStats<A>& a, const RowStats<A>& b) {
+  const A shift = a.shift > b.shift ? a.shift : b.shift;
+  const A safe = SafeShift(shift);
+  return {shift, a.sum * std::exp(a.shift - safe) + b.sum * std::exp(b.shift - safe),
+          a.target + b.target, a.total + b.total, a.ahead + b.ahead};
+}
+
+// d loss / d score is `target` at the label, and others * exp(logit - shift) + uniform elsewhere.
+template <class A>
+struct RowSlopes {
+  A shift, others, uniform, target;
+};
+inline constexpr int64_t kRowSlopesSize = 4;
+
+// What the three kernels share. Untyped pointers hold Wide<T> unless they say otherwise.
+struct SoftmaxRows {
+  DType type;
+  const void* scores;     // [rows, columns] of T
+  const int64_t* labels;  // [rows]
+  const Span* span;       // One Span.
+  const void* settings;   // One SoftmaxSettings.
+  int64_t rows, columns, ignore_index;
+
+  // Other rows are never read: they get NoStats() and a zero gradient.
+  MC_INLINE bool Counts(int64_t row) const {
+    return labels[row] != ignore_index && InRange(labels[row], span->num_classes);
+  }
+};
+
+struct SoftmaxStatsArgs {
+  SoftmaxRows in;
+  const void* reference;  // [rows] for `ahead`; or null to use the target's score, 0 if absent.
+  void* stats;            // [rows] of RowStats
+};
+
+struct SoftmaxCrossEntropyArgs {
+  SoftmaxRows in;
+  const void* stats;  // [parts, rows] of RowStats for whole rows. With no parts, `in` is reduced.
+  int64_t parts;
+  Margin margin;
+  const void* margins;  // (m1, m2, m3) at row * margin_stride.
+  int64_t margin_stride;
+
+  void* loss;        // [rows]: 0 if ignored, NaN if the label is out of range.
+  void* plain_loss;  // [rows]: the same without margin or smoothing.
+  void* ahead;       // [rows]
+  void* slopes;      // [rows] of RowSlopes
+};
+
+struct SoftmaxCrossEntropyGradArgs {
+  SoftmaxRows in;
+  const void* slopes;    // [rows] of RowSlopes
+  const void* upstream;  // [rows]
+  void* gradient;        // [rows, columns] of T, 0 in the padding. It may be `in.scores` itself.
+};
+
+// Writes the four outputs of one row from its whole statistics.
+template <class A>
+MC_INLINE void FinishRow(const SoftmaxCrossEntropyArgs& args, int64_t row, RowStats<A> stats) {
+  A& loss = static_cast<A*>(args.loss)[row];
+  A& plain_loss = static_cast<A*>(args.plain_loss)[row];
+  A& ahead = static_cast<A*>(args.ahead)[row];
+  RowSlopes<A>& slopes = static_cast<RowSlopes<A>*>(args.slopes)[row];
+  if (!args.in.Counts(row)) {
+    const bool ignored = args.in.labels[row] == args.in.ignore_index;
+    loss = plain_loss = ahead = ignored ? A{0} : static_cast<A>(NAN);
+    slopes = {0, 0, 0, 0};
+    return;
+  }
+  const auto settings = *static_cast<const SoftmaxSettings<A>*>(args.in.settings);
+  const double scale = settings.scale, smoothing = settings.smoothing, sum = stats.sum;
+  const double log_sum = std::log(sum);
+  Target target = {stats.target, 1};
+  Logistic<double> miss = LogisticOf((stats.shift - scale * target.value) + log_sum);
+  plain_loss = static_cast<A>(miss.softplus);
+  if (args.margin != Margin::kNone) {
+    const A* m = static_cast<const A*>(args.margins) + row * args.margin_stride;
+    target = WithMargin(args.margin, stats.target, m[0], m[1], m[2]);
+    miss = LogisticOf((stats.shift - scale * target.value) + log_sum);
+  }
+  const double share = smoothing / static_cast<double>(args.in.span->num_classes);
+  const double spread = (smoothing - share) * scale * target.value - share * stats.total;
+  // An impossible target costs infinity, where the sum with `spread` would be NaN.
+  const bool smooth = smoothing != 0 && miss.softplus != static_cast<double>(INFINITY);
+  loss = static_cast<A>(smooth ? miss.softplus + spread : miss.softplus);
+  ahead = stats.target == stats.target ? stats.ahead : static_cast<A>(NAN);
+  slopes = {SafeShift(stats.shift), static_cast<A>(sum == 0 ? 0 : scale * miss.sigmoid / sum),
+            static_cast<A>(-scale * share),
+            static_cast<A>(scale * target.slope * (smoothing - share - miss.sigmoid))};
+}
+
+}  // namespace manyclass
+
+#endif  // MANYCLASS_COMMON_SOFTMAX_CROSS_ENTROPY_H_

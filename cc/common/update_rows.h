@@ -1,0 +1,108 @@
+// Optimizer steps on the rows of a table that a sparse gradient names.
+//
+//   table [[1], [1]], ids [1, 1], gradient [[2], [3]], SGD at 0.1  ->  table [[1], [0.5]]
+//
+// The gradients of a repeated id are summed first, in an order that the ids alone decide.
+#ifndef MANYCLASS_COMMON_UPDATE_ROWS_H_
+#define MANYCLASS_COMMON_UPDATE_ROWS_H_
+
+#include "common/types.h"
+
+namespace manyclass {
+
+enum class Rule { kAssign, kSgd, kMomentum, kNesterov, kAdam, kAmsgrad, kAdagrad, kRowAdagrad };
+
+inline constexpr int kMaxSlots = 3;
+
+MC_INLINE constexpr int SlotsOf(Rule rule) {
+  if (rule == Rule::kAssign || rule == Rule::kSgd) return 0;
+  return rule == Rule::kAmsgrad ? 3 : rule == Rule::kAdam ? 2 : 1;
+}
+
+template <class A>
+struct StepSettings {
+  A rate;           // For Adam, with the bias correction folded in.
+  A shrink;         // Decoupled weight decay times the learning rate.
+  A coupled_decay;  // Adds coupled_decay * weight to the gradient.
+  A first;          // The momentum, or Adam's 1 - beta_1.
+  A second;         // Adam's 1 - beta_2.
+  A epsilon;
+};
+inline constexpr int64_t kStepSettingsSize = 6;
+
+// Steps one weight `w` and its slots `s` by the gradient `g`, as Keras' optimizers do.
+// kRowAdagrad has one slot for the row: the caller adds the row's mean g * g to it beforehand.
+template <Rule kRule, class A>
+MC_INLINE void Step(const StepSettings<A>& c, A g, A& w, A (&s)[kMaxSlots]) {
+  if constexpr (kRule == Rule::kAssign) {
+    w = g;
+    return;
+  }
+  g += c.coupled_decay * w;
+  w -= c.shrink * w;
+  if constexpr (kRule == Rule::kSgd) {
+    w -= c.rate * g;
+  } else if constexpr (kRule == Rule::kMomentum || kRule == Rule::kNesterov) {
+    s[0] = s[0] * c.first - c.rate * g;
+    w += kRule == Rule::kMomentum ? s[0] : s[0] * c.first - c.rate * g;
+  } else if constexpr (kRule == Rule::kAdam || kRule == Rule::kAmsgrad) {
+    s[0] += (g - s[0]) * c.first;
+    s[1] += (g * g - s[1]) * c.second;
+    if constexpr (kRule == Rule::kAmsgrad) s[2] = s[2] > s[1] ? s[2] : s[1];
+    w -= c.rate * s[0] / (std::sqrt(s[SlotsOf(kRule) - 1]) + c.epsilon);
+  } else {
+    if constexpr (kRule == Rule::kAdagrad) s[0] += g * g;
+    w -= c.rate * g / std::sqrt(s[0] + c.epsilon);
+  }
+}
+
+template <Rule kRule>
+using RuleTag = std::integral_constant<Rule, kRule>;
+
+template <class Visit>
+void VisitRule(Rule rule, Visit visit) {
+  switch (rule) {
+    case Rule::kAssign:
+      return visit(RuleTag<Rule::kAssign>{});
+    case Rule::kSgd:
+      return visit(RuleTag<Rule::kSgd>{});
+    case Rule::kMomentum:
+      return visit(RuleTag<Rule::kMomentum>{});
+    case Rule::kNesterov:
+      return visit(RuleTag<Rule::kNesterov>{});
+    case Rule::kAdam:
+      return visit(RuleTag<Rule::kAdam>{});
+    case Rule::kAmsgrad:
+      return visit(RuleTag<Rule::kAmsgrad>{});
+    case Rule::kAdagrad:
+      return visit(RuleTag<Rule::kAdagrad>{});
+    case Rule::kRowAdagrad:
+      return visit(RuleTag<Rule::kRowAdagrad>{});
+  }
+}
+
+struct SparseRows {
+  DType type;
+  const int64_t* ids;  // [count]. One outside [0, table_rows) is skipped.
+  const void* values;  // [count, width] of T
+  int64_t count, width, table_rows;
+};
+
+struct UpdateRowsArgs {
+  SparseRows gradient;
+  Rule rule;
+  const void* settings;    // One StepSettings of Wide<T>.
+  void* table;             // [table_rows, width] of T
+  void* slots[kMaxSlots];  // Like the table; [table_rows] for kRowAdagrad.
+};
+
+// The same gradient at the same length, with each id once.
+struct SumRowsArgs {
+  SparseRows gradient;
+  int64_t* ids;  // [count]: the distinct ids, ascending, then -1.
+  void* sums;    // [count, width] of T, zero beside -1.
+};
+
+}  // namespace manyclass
+
+#endif  // MANYCLASS_COMMON_UPDATE_ROWS_H_

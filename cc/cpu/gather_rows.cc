@@ -1,0 +1,95 @@
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gather_rows.cc"
+#include "hwy/foreach_target.h"
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace manyclass::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T, class Table>
+void Gather(const GatherRowsArgs& args, int64_t begin, int64_t end) {
+  using A = Wide<T>;
+  const int64_t width = args.width, size = args.groups * width;
+  const int64_t ahead = RowsAhead(size * sizeof(Table));
+  const auto* table = static_cast<const Table*>(args.table);
+  for (int64_t i = begin; i < end; ++i) {
+    if (i + ahead < end && InRange(args.ids[i + ahead], args.table_rows)) {
+      PrefetchRow(table + args.ids[i + ahead] * size, size);
+    }
+    const bool found = InRange(args.ids[i], args.table_rows);
+    for (int64_t group = 0; group < args.groups; ++group) {
+      T* to = static_cast<T*>(args.rows) + i * size + group * width;
+      A factor = 0;
+      if (found) {
+        const Table* from = table + args.ids[i] * size + group * width;
+        factor = args.normalize ? InverseNorm(Dot(from, from, width)) : 1;
+        if (width == 1) {  // A bias. Masked vector moves would cost more than the cache miss.
+          *to = Narrow<T>(Widen(*from) * factor);
+        } else {
+          Scale(from, factor, width, to);
+        }
+      } else {
+        std::fill_n(to, width, T{});
+      }
+      if (args.normalize) static_cast<A*>(args.inverse_norms)[i * args.groups + group] = factor;
+    }
+  }
+}
+
+void GatherRows(const Device& device, const GatherRowsArgs& args) {
+  VisitWithTable(args.type, args.table_type, [&](auto t, auto table) HWY_ATTR {
+    device.For(args.count, args.groups * args.width + 16,
+               [&](int64_t begin, int64_t end, int)
+                   HWY_ATTR { Gather<decltype(t), decltype(table)>(args, begin, end); });
+  });
+}
+
+template <class T, class Table>
+void Project(const GatherRowsGradArgs& args, int64_t index) {
+  using A = Wide<T>;
+  const T* upstream = static_cast<const T*>(args.upstream) + index * args.width;
+  const T* row = static_cast<const T*>(args.rows) + index * args.width;
+  Table* gradient = static_cast<Table*>(args.gradient) + index * args.width;
+  const auto along = Splat(Dot(upstream, row, args.width));
+  const auto inverse_norm = Splat(static_cast<const A*>(args.inverse_norms)[index]);
+  ForVectors<A>(args.width, [&](int64_t i, auto part) HWY_ATTR {
+    __builtin_prefetch(upstream + i + 1024);
+    __builtin_prefetch(row + i + 1024);
+    const auto across = hn::NegMulAdd(along, Load(row + i, part), Load(upstream + i, part));
+    Store(hn::Mul(across, inverse_norm), gradient + i, part);
+  });
+}
+
+void GatherRowsGrad(const Device& device, const GatherRowsGradArgs& args) {
+  VisitWithTable(args.type, args.table_type, [&](auto t, auto table) HWY_ATTR {
+    device.For(args.count, args.width + 16, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t i = begin; i < end; ++i) Project<decltype(t), decltype(table)>(args, i);
+    });
+  });
+}
+
+void AddRows(const Device& device, const AddRowsArgs& args) {
+  VisitFloat(args.type, [&](auto t) HWY_ATTR {
+    using T = decltype(t);
+    device.For(args.RowsInside() * args.width, 1, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      AddScaled(static_cast<const T*>(args.rows) + begin, 1, end - begin,
+                static_cast<T*>(args.total) + *args.first * args.width + begin);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace manyclass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace manyclass::cpu {
+MC_DISPATCH(GatherRows)
+MC_DISPATCH(GatherRowsGrad)
+MC_DISPATCH(AddRows)
+}  // namespace manyclass::cpu
+#endif

@@ -1,0 +1,176 @@
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/softmax_cross_entropy.cc"
+#include "hwy/foreach_target.h"
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace manyclass::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kBlock = 2048;     // Columns whose logits stay in the first-level cache.
+constexpr int64_t kSegment = 65536;  // Columns of one task, so that a long row spreads out.
+
+// The statistics of one block, whose `label` column may lie outside it.
+template <class T, class A = Wide<T>>
+RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, A reference,
+                       const SoftmaxSettings<A> settings) {
+  const Tag<A> d;
+  HWY_ALIGN A logits[kBlock + 2 * kLanes<A>];
+  const auto nothing = Splat<A>(-INFINITY), zero = Splat<A>(0);
+  auto largest = nothing, total = zero;
+  int64_t ahead = 0;
+  // The columns before the label and those after it, packed together without it.
+  const auto scan = [&](const T* from, int64_t size, A* to, auto wins_ties) HWY_ATTR {
+    ForVectors<A>(size, [&](int64_t i, auto part) HWY_ATTR {
+      const auto score = Load(from + i, part);
+      const auto rival = Inside(part, score, hn::NaN(d));
+      ahead += hn::CountTrue(
+          d, wins_ties ? hn::Ge(rival, Splat(reference)) : hn::Gt(rival, Splat(reference)));
+      const auto filtered = hn::IfThenZeroElse(hn::Gt(score, Splat(settings.filter)), score);
+      const auto logit = hn::Mul(filtered, Splat(settings.scale));
+      const auto padded = Inside(part, logit, nothing);
+      total = hn::Add(total, Inside(part, logit, zero));
+      largest = hn::Max(largest, padded);
+      StoreLanes(padded, to + i, All());
+    });
+  };
+  const bool holds_label = InRange(label, count);
+  const int64_t before = std::clamp<int64_t>(label, 0, count), others = count - holds_label;
+  scan(scores, before, logits, std::true_type());
+  scan(scores + before + holds_label, others - before, logits + before, std::false_type());
+
+  const A shift = hn::ReduceMax(d, largest);
+  const auto safe = Splat(SafeShift(shift));
+  auto sum = zero;
+  ForVectors<A>(others, [&](int64_t i, auto part) HWY_ATTR {
+    __builtin_prefetch(scores + kBlock + i);
+    sum = hn::Add(sum, Exp(hn::Sub(Inside(part, Load(logits + i, All()), nothing), safe)));
+  });
+  return {shift, Sum(sum), holds_label ? Widen(scores[label]) : 0, Sum(total),
+          static_cast<A>(ahead)};
+}
+
+template <class T, class A = Wide<T>>
+RowStats<A> SegmentStats(const SoftmaxRows& in, const A* reference, int64_t row, int64_t segment) {
+  RowStats<A> stats = NoStats<A>();
+  if (!in.Counts(row)) return stats;
+  const T* scores = static_cast<const T*>(in.scores) + row * in.columns;
+  const int64_t columns = in.span->Columns(in.columns), label = in.span->ColumnOf(in.labels[row]);
+  const A to_beat = reference ? reference[row] : InRange(label, columns) ? Widen(scores[label]) : 0;
+  const int64_t begin = segment * kSegment, end = std::min(columns, begin + kSegment);
+  for (int64_t first = begin; first < end; first += kBlock) {
+    const RowStats<A> block =
+        BlockStats(scores + first, std::min(kBlock, end - first), label < 0 ? -1 : label - first,
+                   to_beat, *static_cast<const SoftmaxSettings<A>*>(in.settings));
+    stats = first == begin ? block : Merge(stats, block);
+  }
+  return stats;
+}
+
+template <class A>
+struct Parts {
+  const RowStats<A>* stats;  // [count, rows]
+  int64_t count, rows;
+
+  RowStats<A> Merged(int64_t row) const {
+    RowStats<A> merged = stats[row];
+    for (int64_t part = 1; part < count; ++part) merged = Merge(merged, stats[part * rows + row]);
+    return merged;
+  }
+};
+
+int64_t SegmentsOf(const SoftmaxRows& in) {
+  return std::max<int64_t>(CeilDiv(in.columns, kSegment), 1);
+}
+
+// Calls body(row, segment) for every segment of every row, in the order of memory.
+template <class Body>
+void ForSegments(const Device& device, const SoftmaxRows& in, Body body) {
+  const int64_t segments = SegmentsOf(in);
+  device.For(in.rows * segments, in.columns / segments + 32,
+             [&](int64_t begin, int64_t end, int) HWY_ATTR {
+               for (int64_t i = begin; i < end; ++i) body(i / segments, i % segments);
+             });
+}
+
+template <class T, class A = Wide<T>>
+Parts<A> Reduce(const Device& device, const SoftmaxRows& in, const void* reference) {
+  RowStats<A>* stats = device.scratch.Take<RowStats<A>>(SegmentsOf(in) * in.rows);
+  ForSegments(device, in, [&](int64_t row, int64_t segment) HWY_ATTR {
+    stats[segment * in.rows + row] =
+        SegmentStats<T>(in, static_cast<const A*>(reference), row, segment);
+  });
+  return {stats, SegmentsOf(in), in.rows};
+}
+
+void SoftmaxStats(const Device& device, const SoftmaxStatsArgs& args) {
+  VisitFloat(args.in.type, [&](auto t) HWY_ATTR {
+    using T = decltype(t);
+    const auto parts = Reduce<T>(device, args.in, args.reference);
+    auto* stats = static_cast<RowStats<Wide<T>>*>(args.stats);
+    for (int64_t row = 0; row < args.in.rows; ++row) stats[row] = parts.Merged(row);
+  });
+}
+
+void SoftmaxCrossEntropy(const Device& device, const SoftmaxCrossEntropyArgs& args) {
+  VisitFloat(args.in.type, [&](auto t) HWY_ATTR {
+    using T = decltype(t);
+    Parts<Wide<T>> parts = {static_cast<const RowStats<Wide<T>>*>(args.stats), args.parts,
+                            args.in.rows};
+    if (args.parts == 0) parts = Reduce<T>(device, args.in, nullptr);
+    device.For(args.in.rows, 128, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t row = begin; row < end; ++row) FinishRow(args, row, parts.Merged(row));
+    });
+  });
+}
+
+template <class T, class A = Wide<T>>
+void SegmentGradient(const SoftmaxCrossEntropyGradArgs& args, int64_t row, int64_t segment) {
+  const SoftmaxRows& in = args.in;
+  const A upstream = static_cast<const A*>(args.upstream)[row];
+  const int64_t begin = segment * kSegment, size = std::min(kSegment, in.columns - begin);
+  const bool active = in.Counts(row) && upstream != 0;
+  const int64_t used = active ? std::clamp<int64_t>(in.span->Columns(in.columns) - begin, 0, size) : 0;
+  const T* scores = static_cast<const T*>(in.scores) + row * in.columns + begin;
+  T* gradient = static_cast<T*>(args.gradient) + row * in.columns + begin;
+  std::fill(gradient + used, gradient + size, T{});
+  if (used == 0) return;
+
+  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  const auto slopes = static_cast<const RowSlopes<A>*>(args.slopes)[row];
+  const auto others = Splat(upstream * slopes.others), uniform = Splat(upstream * slopes.uniform);
+  ForVectors<A>(used, [&](int64_t i, auto part) HWY_ATTR {
+    __builtin_prefetch(scores + i + kBlock / 2);
+    const auto score = Load(scores + i, part);
+    const auto power = Exp(hn::MulSub(score, Splat(settings.scale), Splat(slopes.shift)));
+    Store(hn::IfThenZeroElse(hn::Gt(score, Splat(settings.filter)),
+                             hn::MulAdd(power, others, uniform)),
+          gradient + i, part);
+  });
+  const int64_t label = in.span->ColumnOf(in.labels[row]);
+  if (label >= begin && label - begin < used) {
+    gradient[label - begin] = Narrow<T>(upstream * slopes.target);
+  }
+}
+
+void SoftmaxCrossEntropyGrad(const Device& device, const SoftmaxCrossEntropyGradArgs& args) {
+  VisitFloat(args.in.type, [&](auto t) HWY_ATTR {
+    ForSegments(device, args.in, [&](int64_t row, int64_t segment)
+                                     HWY_ATTR { SegmentGradient<decltype(t)>(args, row, segment); });
+  });
+}
+
+}  // namespace
+}  // namespace manyclass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace manyclass::cpu {
+MC_DISPATCH(SoftmaxStats)
+MC_DISPATCH(SoftmaxCrossEntropy)
+MC_DISPATCH(SoftmaxCrossEntropyGrad)
+}  // namespace manyclass::cpu
+#endif

@@ -1,0 +1,156 @@
+// An online softmax: each lane keeps a RowStats as it reads, and lanes and segments then merge.
+#include "cuda/exp.cuh"
+#include "cuda/segments.cuh"
+
+namespace manyclass::cuda {
+namespace {
+
+// What a row's labels and span come to. A row that is not to be read has no columns.
+template <class T>
+struct Row {
+  const T* scores;
+  int64_t columns;
+  int64_t label;  // -1 or `columns` if an earlier or a later part holds it.
+
+  MC_DEVICE Row(const SoftmaxRows& in, int64_t row, bool wanted)
+      : scores(static_cast<const T*>(in.scores) + row * in.columns), columns(0), label(-1) {
+    if (!wanted || !in.Counts(row)) return;
+    columns = in.span->Columns(in.columns);
+    label = Max<int64_t>(Min(in.span->ColumnOf(in.labels[row]), columns), -1);
+  }
+
+  // Whether the pack at `i` holds nothing but other classes.
+  MC_DEVICE bool IsPlain(int64_t i) const {
+    return i >= 0 && i + kPerPack<T> <= columns && !InRange(label - i, kPerPack<T>);
+  }
+};
+
+template <bool kPlain, class T, class A>
+MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, A reference,
+                      const SoftmaxSettings<A>& settings, RowStats<A>& stats) {
+  A logits[kPerPack<T>];
+  A largest = stats.shift;
+#pragma unroll
+  for (int j = 0; j < kPerPack<T>; ++j) {
+    logits[j] = static_cast<A>(-INFINITY);
+    if (!kPlain && (!InRange(i + j, row.columns) || i + j == row.label)) continue;
+    const A score = Widen(pack[j]);
+    const bool wins_ties = (kPlain ? i : i + j) < row.label;
+    if (score > reference || (wins_ties && score == reference)) stats.ahead += 1;
+    logits[j] = (score > settings.filter ? A{0} : score) * settings.scale;
+    stats.total += logits[j];
+    largest = std::fmax(largest, logits[j]);
+  }
+  const A safe = SafeShift(largest);
+  if (largest != stats.shift) stats.sum *= FastExp(stats.shift - safe);
+  stats.shift = largest;
+#pragma unroll
+  for (int j = 0; j < kPerPack<T>; ++j) stats.sum += FastExp(logits[j] - safe);
+}
+
+template <class T, class A = Wide<T>>
+MC_KERNEL void ReduceSegments(SoftmaxRows in, Segments<T> segments, const A* references,
+                              RowStats<A>* parts) {
+  constexpr int N = kPerPack<T>;
+  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  segments.For([&](const Team& team, const Segment& segment, bool active) {
+    const Row<T> row(in, segment.row, active);
+    const A target = InRange(row.label, row.columns) ? Widen(row.scores[row.label]) : A{0};
+    const A reference = references != nullptr ? references[segment.row] : target;
+    RowStats<A> stats = NoStats<A>();
+    ForPacks<N>(
+        team, segment.begin, Min(segment.end, row.columns),
+        [&](int64_t i) { return Load<N>(row.scores, i, row.columns); },
+        [&](int64_t i, const Pack<T>& pack) {
+          if (row.IsPlain(i)) {
+            Absorb<true>(row, i, pack, reference, settings, stats);
+          } else {
+            Absorb<false>(row, i, pack, reference, settings, stats);
+          }
+        });
+    stats = team.Reduce(stats, [](const auto& a, const auto& b) { return Merge(a, b); });
+    if (segment.part == 0) stats.target = target;
+    if (active && team.lane == 0) parts[segment.part * in.rows + segment.row] = stats;
+  });
+}
+
+template <class T, class A = Wide<T>>
+Parts<RowStats<A>> Reduce(const Device& device, const SoftmaxRows& in, const void* references) {
+  const Segments<T> segments(in.rows, in.columns, 2 * kInFlight);
+  auto* parts = device.scratch.Take<RowStats<A>>(segments.parts * in.rows);
+  Launch(device, segments.grid(), ReduceSegments<T>, in, segments,
+         static_cast<const A*>(references), parts);
+  return {parts, segments.parts, in.rows};
+}
+
+template <class A>
+MC_KERNEL void WriteStats(Parts<RowStats<A>> parts, RowStats<A>* out) {
+  parts.ForMerged(NoStats<A>(), [&](int64_t row, const RowStats<A>& stats) { out[row] = stats; });
+}
+
+template <class A>
+MC_KERNEL void FinishRows(Parts<RowStats<A>> parts, SoftmaxCrossEntropyArgs args) {
+  parts.ForMerged(NoStats<A>(),
+                  [&](int64_t row, const RowStats<A>& stats) { FinishRow(args, row, stats); });
+}
+
+template <class T, class A = Wide<T>>
+MC_KERNEL void WriteGradient(SoftmaxCrossEntropyGradArgs args, Segments<T> segments) {
+  constexpr int N = kPerPack<T>;
+  const SoftmaxRows& in = args.in;
+  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  segments.For([&](const Team& team, const Segment& segment, bool) {
+    const A upstream = static_cast<const A*>(args.upstream)[segment.row];
+    const auto slopes = static_cast<const RowSlopes<A>*>(args.slopes)[segment.row];
+    const A others = upstream * slopes.others, uniform = upstream * slopes.uniform;
+    const Row<T> row(in, segment.row, upstream != 0);
+    T* gradient = static_cast<T*>(args.gradient) + segment.row * in.columns;
+    ForPacks<N>(
+        team, segment.begin, segment.end,
+        [&](int64_t i) { return Load<N>(row.scores, i, row.columns); },
+        [&](int64_t i, const Pack<T>& pack) {
+          const auto of_other = [&](int j) {
+            const A score = Widen(pack[j]);
+            const A power = FastExp(score * settings.scale - slopes.shift);
+            return score > settings.filter ? A{0} : power * others + uniform;
+          };
+          if (row.IsPlain(i)) return StoreEach<N>(gradient, i, in.columns, of_other);
+          StoreEach<N>(gradient, i, in.columns, [&](int j) {
+            if (i + j >= row.columns) return A{0};
+            return i + j == row.label ? upstream * slopes.target : of_other(j);
+          });
+        });
+  });
+}
+
+}  // namespace
+
+void Run(const Device& device, const SoftmaxStatsArgs& args) {
+  if (args.in.rows == 0) return;
+  VisitFloat(args.in.type, [&](auto t) {
+    using A = Wide<decltype(t)>;
+    const auto parts = Reduce<decltype(t)>(device, args.in, args.reference);
+    Launch(device, parts.grid(), WriteStats<A>, parts, static_cast<RowStats<A>*>(args.stats));
+  });
+}
+
+void Run(const Device& device, const SoftmaxCrossEntropyArgs& args) {
+  if (args.in.rows == 0) return;
+  VisitFloat(args.in.type, [&](auto t) {
+    using A = Wide<decltype(t)>;
+    Parts<RowStats<A>> parts = {static_cast<const RowStats<A>*>(args.stats), args.parts,
+                                args.in.rows};
+    if (args.parts == 0) parts = Reduce<decltype(t)>(device, args.in, nullptr);
+    Launch(device, parts.grid(), FinishRows<A>, parts, args);
+  });
+}
+
+void Run(const Device& device, const SoftmaxCrossEntropyGradArgs& args) {
+  if (args.in.rows == 0) return;
+  VisitFloat(args.in.type, [&](auto t) {
+    const Segments<decltype(t)> segments(args.in.rows, args.in.columns);
+    Launch(device, segments.grid(), WriteGradient<decltype(t)>, args, segments);
+  });
+}
+
+}  // namespace manyclass::cuda

@@ -1,0 +1,244 @@
+// The ids are sorted, and a team steps each distinct one.
+//
+// So that a frequent id does not hold up its team, its gradients are first summed in a tree. Level
+// 0 is the gradient's rows in sorted order. Row i of each further level is the sum of rows
+// [16 i, 16 i + 16) of the one below, and is computed only where those all have one id.
+#include "cuda/pack.cuh"
+#include "cuda/sort_ids.cuh"
+
+namespace manyclass::cuda {
+namespace {
+
+constexpr int kFanIn = 16;
+constexpr int kMostLevels = 3;  // Above level 0.
+constexpr int kPacksPerLane = 2;
+
+template <class T, class A = Wide<T>>
+struct Sums {
+  static constexpr int N = kPerPack<T>;
+  using Sum = Pack<A, N>;
+
+  SortedIds sorted;
+  const T* values;
+  int64_t width;
+  int levels;
+  A* above[kMostLevels];  // The rows of levels 1 and up.
+
+  MC_DEVICE const T* Row(int64_t entry) const { return values + sorted.positions[entry] * width; }
+
+  // Adds the pack at column i of each row_at(n), for n in [begin, end).
+  template <class RowAt>
+  MC_DEVICE void AddEach(RowAt row_at, int64_t begin, int64_t end, int64_t i, Sum& sum) const {
+    for (int64_t first = begin; first < end; first += kInFlight) {
+      decltype(Load<N>(row_at(0), i, width)) packs[kInFlight] = {};
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        if (first + n < end) packs[n] = Load<N>(row_at(first + n), i, width);
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) sum.words[j] += Widen(packs[n][j]);
+      }
+    }
+  }
+
+  MC_DEVICE void AddRows(int level, int64_t begin, int64_t end, int64_t i, Sum& sum) const {
+    if (level == 0) return AddEach([&](int64_t n) { return Row(n); }, begin, end, i, sum);
+    AddEach([&](int64_t n) { return above[level - 1] + n * width; }, begin, end, i, sum);
+  }
+
+  // Adds the entries [begin, end) of one id: at each level, the two ends that the next lacks.
+  // Out of line, because every rule calls it and distinct ids never do.
+  __device__ __attribute__((noinline)) Sum Plus(Sum sum, int64_t begin, int64_t end, int64_t i) const {
+    for (int level = 0; begin < end; ++level) {
+      const int64_t up = level == levels ? end : Min(end, CeilDiv(begin, kFanIn) * kFanIn);
+      const int64_t down = Max(up, end / kFanIn * kFanIn);
+#pragma unroll 1
+      for (int side = 0; side < 2; ++side) {
+        AddRows(level, side == 0 ? begin : down, side == 0 ? up : end, i, sum);
+      }
+      begin = up / kFanIn;
+      end = down / kFanIn;
+    }
+    return sum;
+  }
+};
+
+// One distinct id's gradient. First() asks for a pack of it, and Whole() completes that pack.
+template <class T>
+struct Gradient {
+  static constexpr int N = kPerPack<T>;
+
+  const Sums<T>& sums;
+  int64_t id, begin, end;
+  const T* first_row;
+
+  MC_DEVICE Gradient(const Sums<T>& all, int64_t run)
+      : sums(all),
+        id(all.sorted.distinct[run]),
+        begin(all.sorted.starts[run]),
+        end(all.sorted.starts[run + 1]),
+        first_row(all.Row(begin)) {}
+
+  MC_DEVICE Pack<T> First(int64_t i) const { return Load<N>(first_row, i, sums.width); }
+
+  MC_DEVICE Pack<Wide<T>, N> Whole(int64_t i, const Pack<T>& first) const {
+    Pack<Wide<T>, N> sum;
+#pragma unroll
+    for (int j = 0; j < N; ++j) sum.words[j] = Widen(first[j]);
+    return begin + 1 == end ? sum : sums.Plus(sum, begin + 1, end, i);
+  }
+
+  // Calls use(i, pack) with each pack of the sum.
+  template <class Use>
+  MC_DEVICE void ForEachPack(const Team& team, Use use) const {
+    ForPacks<N, kPacksPerLane>(
+        team, 0, sums.width, [&](int64_t i) { return First(i); },
+        [&](int64_t i, const Pack<T>& first) { use(i, Whole(i, first)); });
+  }
+};
+
+// Fills in the level above `level`, each of whose `rows` covers `span` entries.
+template <class T>
+MC_KERNEL void SumLevel(const __grid_constant__ Sums<T> sums, int level, int64_t rows, int64_t span,
+                        int lanes) {
+  constexpr int N = kPerPack<T>;
+  const Team team(lanes);
+  team.ForItems(rows, [&](int64_t row, bool active) {
+    const int64_t id = sums.sorted.ids[row * span];
+    if (!active || id < 0 || id != sums.sorted.ids[row * span + span - 1]) return;
+    for (int64_t i = team.lane * N; i < sums.width; i += team.lanes * N) {
+      typename Sums<T>::Sum sum = {};
+      sums.AddRows(level, row * kFanIn, (row + 1) * kFanIn, i, sum);
+      Store(sums.above[level] + row * sums.width, i, sums.width, sum);
+    }
+  });
+}
+
+template <class T>
+Sums<T> SumsOf(const Device& device, const SparseRows& rows) {
+  Sums<T> sums = {SortIds(device, rows.ids, rows.count, rows.table_rows),
+                  static_cast<const T*>(rows.values),
+                  rows.width,
+                  0,
+                  {}};
+  const int lanes = LanesFor<T>(rows.width, 1);
+  for (int64_t span = kFanIn; span <= rows.count && sums.levels < kMostLevels; span *= kFanIn) {
+    const int level = sums.levels++;
+    const int64_t count = rows.count / span;
+    sums.above[level] = device.scratch.Take<Wide<T>>(count * rows.width);
+    Launch(device, GridFor(count, lanes), SumLevel<T>, sums, level, count, span, lanes);
+  }
+  return sums;
+}
+
+// Adds the row's mean square to its one slot, and returns the result.
+template <class T, class A = Wide<T>>
+MC_DEVICE A GrowRowSlot(const Team& team, const Gradient<T>& gradient, bool active, T* slot) {
+  A squares = 0;
+  if (active) {
+    gradient.ForEachPack(team, [&](int64_t, const auto& sum) {
+#pragma unroll
+      for (int j = 0; j < kPerPack<T>; ++j) squares += sum[j] * sum[j];
+    });
+  }
+  const bool owner = active && team.lane == 0;
+  const A grown =
+      team.Sum(squares / static_cast<A>(gradient.sums.width) + (owner ? Widen(*slot) : A{0}));
+  if (owner) *slot = Narrow<T>(grown);
+  return grown;
+}
+
+template <Rule kRule, class T, class A = Wide<T>>
+MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs args, int lanes) {
+  constexpr int N = kPerPack<T>;
+  constexpr int kTensors = 1 + (kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule));
+  struct Fetched {
+    Pack<T> gradient, state[kTensors];  // The weights, then the slots.
+  };
+  const auto settings = *static_cast<const StepSettings<A>*>(args.settings);
+  const int64_t width = sums.width;
+  const Team team(lanes);
+  team.ForItems(*sums.sorted.runs, [&](int64_t run, bool active) {
+    const Gradient<T> gradient(sums, run);
+    A row_slot = 0;
+    if constexpr (kRule == Rule::kRowAdagrad) {
+      row_slot = GrowRowSlot(team, gradient, active, static_cast<T*>(args.slots[0]) + gradient.id);
+    }
+    const auto row_of = [&](int tensor) {
+      return static_cast<T*>(tensor == 0 ? args.table : args.slots[tensor - 1]) +
+             gradient.id * width;
+    };
+    const auto fetch = [&](int64_t i) {
+      Fetched fetched = {gradient.First(i), {}};
+#pragma unroll
+      for (int t = 0; t < kTensors; ++t) {
+        if (kRule != Rule::kAssign) fetched.state[t] = Load<N>(row_of(t), i, width);
+      }
+      return fetched;
+    };
+    const auto step = [&](int64_t i, const Fetched& fetched) {
+      const auto sum = gradient.Whole(i, fetched.gradient);
+      Pack<T> stepped[kTensors] = {};
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        A weight = Widen(fetched.state[0][j]), slots[kMaxSlots] = {row_slot};
+#pragma unroll
+        for (int t = 1; t < kTensors; ++t) slots[t - 1] = Widen(fetched.state[t][j]);
+        Step<kRule>(settings, sum[j], weight, slots);
+#pragma unroll
+        for (int t = 0; t < kTensors; ++t) {
+          stepped[t].Fill(j, Narrow<T>(t == 0 ? weight : slots[t - 1]));
+        }
+      }
+#pragma unroll
+      for (int t = 0; t < kTensors; ++t) Store(row_of(t), i, width, stepped[t]);
+    };
+    if (active) ForPacks<N, kPacksPerLane>(team, 0, width, fetch, step);
+  });
+}
+
+template <class T>
+MC_KERNEL void WriteSums(const __grid_constant__ Sums<T> sums, SumRowsArgs args, int lanes) {
+  constexpr int N = kPerPack<T>;
+  const Team team(lanes);
+  const int64_t runs = *sums.sorted.runs, width = sums.width;
+  team.ForItems(args.gradient.count, [&](int64_t run, bool active) {
+    if (!active) return;
+    T* out = static_cast<T*>(args.sums) + run * width;
+    if (team.lane == 0) args.ids[run] = run < runs ? sums.sorted.distinct[run] : -1;
+    if (run >= runs) return Scale<N, T>(team, nullptr, Wide<T>{0}, width, out);
+    Gradient<T>(sums, run).ForEachPack(team, [&](int64_t i, const auto& sum) {
+      StoreEach<N>(out, i, width, [&](int j) { return sum[j]; });
+    });
+  });
+}
+
+}  // namespace
+
+void Run(const Device& device, const UpdateRowsArgs& args) {
+  const SparseRows& rows = args.gradient;
+  if (rows.count == 0 || rows.width == 0) return;
+  VisitFloat(rows.type, [&](auto t) {
+    using T = decltype(t);
+    const Sums<T> sums = SumsOf<T>(device, rows);
+    const int lanes = LanesFor<T>(rows.width, kPacksPerLane);
+    VisitRule(args.rule, [&](auto rule) {
+      Launch(device, GridFor(rows.count, lanes), StepRows<decltype(rule)::value, T>, sums, args,
+             lanes);
+    });
+  });
+}
+
+void Run(const Device& device, const SumRowsArgs& args) {
+  const SparseRows& rows = args.gradient;
+  if (rows.count == 0) return;
+  VisitFloat(rows.type, [&](auto t) {
+    using T = decltype(t);
+    const int lanes = LanesFor<T>(rows.width, kPacksPerLane);
+    Launch(device, GridFor(rows.count, lanes), WriteSums<T>, SumsOf<T>(device, rows), args, lanes);
+  });
+}
+
+}  // namespace manyclass::cuda

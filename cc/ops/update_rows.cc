@@ -1,0 +1,85 @@
+#include "ops/labels.h"
+#include "ops/op.h"
+
+namespace manyclass::ops {
+namespace {
+
+enum { kIds, kValues };
+
+void InferSparseRows(const Shapes& in) {
+  ExpectAnAxis("values", in[kValues]);
+  Expect("ids", in[kIds], {{in[kValues].Dim(0)}});
+}
+
+SparseRows BindSparseRows(const Call& call, int64_t table_rows) {
+  const Buffer& values = call.in[kValues];
+  return {values.type,          call.in[kIds].ints(),           values.data,
+          call.in[kIds].size(), values.shape.Rest().Elements(), table_rows};
+}
+
+// -1 is the padding that SumRows leaves.
+void CheckSparseRows(const SparseRows& rows) {
+  CheckIds("ids", rows.ids, rows.count, rows.table_rows, -1);
+}
+
+struct UpdateRows : OpDefaults {
+  enum { kSettings = 2, kTable, kSlots };
+  static constexpr std::optional<int> kFirstUpdated = kTable;
+
+  static Rule RuleOf(const Attrs& attrs) {
+    return static_cast<Rule>(attrs.Choice("rule", {"assign", "sgd", "momentum", "nesterov", "adam",
+                                                   "amsgrad", "adagrad", "row_adagrad"}));
+  }
+
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    InferSparseRows(in);
+    Expect("settings", in[kSettings], {{kStepSettingsSize}});
+    const Rule rule = RuleOf(attrs);
+    const int slots = static_cast<int>(in.size()) - kSlots;
+    if (slots != SlotsOf(rule)) {
+      Refuse("rule ", attrs.Text("rule"), " needs ", SlotsOf(rule), " slots, got ", slots);
+    }
+    const Shape table = Expect("table", in[kTable], Shape{{kUnknown}} + in[kValues].Rest(),
+                               " to match the gradient");
+    for (int i = 0; i < slots; ++i) {
+      Expect("slots", in[kSlots + i], rule == Rule::kRowAdagrad ? table.Slice(0, 1) : table);
+    }
+    return {};
+  }
+
+  static UpdateRowsArgs Bind(const Call& call) {
+    const Buffer& table = call.in[kTable];
+    UpdateRowsArgs args = {BindSparseRows(call, table.shape.Dim(0)), RuleOf(call.attrs),
+                           call.in[kSettings].data, table.data, {}};
+    for (size_t i = kTable; i < call.in.size(); ++i) {
+      if (call.in[i].type != args.gradient.type) {
+        Refuse("`table` and `slots` must have the type of the gradient");
+      }
+      if (i >= kSlots) args.slots[i - kSlots] = call.in[i].data;
+    }
+    return args;
+  }
+
+  static void Check(const UpdateRowsArgs& args) { CheckSparseRows(args.gradient); }
+};
+MC_OP(UpdateRows);
+
+struct SumRows : OpDefaults {
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    InferSparseRows(in);
+    const int64_t table_rows = attrs.Int("table_rows");
+    if (table_rows < 0) Refuse("`table_rows` must not be negative, got ", table_rows);
+    return {in[kIds], in[kValues]};
+  }
+
+  static SumRowsArgs Bind(const Call& call) {
+    return {BindSparseRows(call, call.attrs.Int("table_rows")), call.out[0].ints(),
+            call.out[1].data};
+  }
+
+  static void Check(const SumRowsArgs& args) { CheckSparseRows(args.gradient); }
+};
+MC_OP(SumRows);
+
+}  // namespace
+}  // namespace manyclass::ops

@@ -1,0 +1,16 @@
+// The library's C interface, which tf_ops reads with ctypes.
+#include <string>
+
+#include "cpu/device.h"
+
+#define MC_EXPORT extern "C" __attribute__((visibility("default")))
+
+// The target in use, and then all that can be, separated by spaces.
+MC_EXPORT const char* manyclass_simd_targets() {
+  thread_local std::string names;
+  names = manyclass::cpu::SimdTarget();
+  for (const std::string& name : manyclass::cpu::SimdTargets()) names += " " + name;
+  return names.c_str();
+}
+
+MC_EXPORT void manyclass_use_simd_target(const char* name) { manyclass::cpu::UseSimdTarget(name); }

@@ -1,0 +1,103 @@
+// Lowers any op to an XLA custom call of its native kernel, which xla_handler.cc receives.
+#include "tensorflow/bridge.h"
+#include "tensorflow/compiler/tf2xla/shape_util.h"
+#include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
+#include "xla/hlo/builder/xla_builder.h"
+#include "xla/layout_util.h"
+#include "xla/shape_util.h"
+
+namespace manyclass::bridge {
+namespace {
+
+xla::Shape RowMajor(tensorflow::DataType type, const std::vector<int64_t>& dims) {
+  tensorflow::TensorShape shape;
+  Must(tensorflow::TensorShape::BuildTensorShape(dims, &shape));
+  xla::Shape converted;
+  Must(tensorflow::TensorShapeToXLAShape(type, shape, &converted));
+  xla::LayoutUtil::SetToDefaultLayout(&converted);
+  return converted;
+}
+
+class Kernel : public tensorflow::XlaOpKernel {
+ public:
+  explicit Kernel(tensorflow::OpKernelConstruction* context) : XlaOpKernel(context) {
+    context->SetStatus(Guarded([&] { node_.emplace(context); }));
+  }
+
+  void Compile(tensorflow::XlaOpKernelContext* context) override {
+    context->SetStatus(Guarded([&] { Lower(context); }));
+  }
+
+ private:
+  void Lower(tensorflow::XlaOpKernelContext* context) const {
+    const ops::Op& op = node_->op;
+    std::vector<xla::XlaOp> operands;
+    std::vector<tensorflow::DataType> types;
+    std::vector<xla::Shape> operand_shapes, result_shapes;
+    ops::Shapes shapes;
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      tensorflow::DataType& type = types.emplace_back(context->input_type(i));
+      tensorflow::TensorShape shape = context->InputShape(i);
+      if (type == tensorflow::DT_RESOURCE) {
+        Must(context->GetVariableTypeAndShape(i, &type, &shape));
+        TypeOf(type);  // Refuses one that no kernel takes.
+        Must(context->ReadVariableInput(i, type, &shape, &operands.emplace_back()));
+      } else {
+        operands.push_back(context->Input(i));
+      }
+      const absl::StatusOr<xla::Shape> actual = context->builder()->GetShape(operands.back());
+      Must(actual.status());
+      if (!actual->is_static()) {
+        ops::Refuse(op.name, " needs shapes that do not depend on the data under XLA, got ",
+                    actual->ToString(), ". Mark rows with ignore_index instead of removing them");
+      }
+      shapes.push_back(ShapeOf(shape));
+      operand_shapes.push_back(RowMajor(type, shapes.back().dims));
+    }
+    for (const ops::Shape& shape : op.Infer(shapes, node_->attrs)) {
+      const int index = static_cast<int>(result_shapes.size());
+      result_shapes.push_back(RowMajor(context->expected_output_dtype(index), shape.dims));
+    }
+
+    // A changed variable is one more result, in the memory of its operand.
+    std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;
+    if (op.reuse && result_shapes[0] == operand_shapes[op.reuse->input]) {
+      aliases.push_back({{0}, {op.reuse->input, {}}});
+    }
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      if (!node_->Updates(i)) continue;
+      aliases.push_back({{static_cast<int64_t>(result_shapes.size())}, {i, {}}});
+      result_shapes.push_back(operand_shapes[i]);
+    }
+
+    const xla::XlaOp results = xla::CustomCallWithLayout(
+        context->builder(), "manyclass", operands, xla::ShapeUtil::MakeTupleShape(result_shapes),
+        operand_shapes, "{op = \"" + op.name + "\", attrs = \"" + node_->attr_text + "\"}",
+        /*has_side_effect=*/false, aliases, /*literal=*/nullptr, xla::SCHEDULE_NONE,
+        xla::API_VERSION_TYPED_FFI);
+    int result = 0;
+    for (; result < context->num_outputs(); ++result) {
+      context->SetOutput(result, xla::GetTupleElement(results, result));
+    }
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      if (!node_->Updates(i)) continue;
+      Must(context->AssignVariable(i, types[i], xla::GetTupleElement(results, result++)));
+    }
+  }
+
+  std::optional<Node> node_;
+};
+
+// REGISTER_XLA_OP would be lost if any op had run before this library was loaded.
+#define MC_UNDER_XLA_CPU(Op) \
+  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device("XLA_CPU_JIT"), Kernel);
+MC_FOR_EACH_OP(MC_UNDER_XLA_CPU)
+
+#if MC_WITH_GPU
+#define MC_UNDER_XLA_GPU(Op) \
+  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device("XLA_GPU_JIT"), Kernel);
+MC_FOR_EACH_KERNEL(MC_UNDER_XLA_GPU)
+#endif
+
+}  // namespace
+}  // namespace manyclass::bridge

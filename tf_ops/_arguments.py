@@ -1,0 +1,94 @@
+"""Conversion and checks of the arguments that several ops take."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+INTEGERS = (tf.int32, tf.int64)
+INT64_MAX = 2**63 - 1
+
+
+def wide(dtype: tf.DType) -> tf.DType:
+    """The type in which `dtype` is accumulated, and in which its losses come."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def check_dtype(name: str, dtype: tf.DType, allowed: Sequence[tf.DType]) -> None:
+    if dtype not in allowed:
+        names = ", ".join(option.name for option in allowed)
+        raise ValueError(f"`{name}` must have one of the types {names}, got {dtype.name}.")
+
+
+def as_tensor(name: str, value: Any, allowed: Sequence[tf.DType] = FLOATS) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value)
+    if isinstance(value, list | tuple) and tensor.shape.num_elements() == 0:
+        return tf.cast(tensor, allowed[-1])  # An empty list has no type of its own.
+    check_dtype(name, tensor.dtype, allowed)
+    return tensor
+
+
+def as_ids(name: str, value: Any) -> tf.Tensor:
+    """int32 or int64 class ids, as the int64 that the kernels take."""
+    return tf.cast(as_tensor(name, value, INTEGERS), tf.int64)
+
+
+def as_wide(value: Any, dtype: tf.DType) -> tf.Tensor:
+    """Numbers of any type in `wide(dtype)`, with no detour of Python floats through float32."""
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=wide(dtype)), wide(dtype))
+
+
+def as_int(name: str, value: Any, least: int = -INT64_MAX - 1, most: int = INT64_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"`{name}` must be an integer, got {value!r}.")
+    if not least <= int(value) <= most:
+        allowed = f"at least {least}" if most == INT64_MAX > int(value) else f"in [{least}, {most}]"
+        raise ValueError(f"`{name}` must be {allowed}, got {value}.")
+    return int(value)
+
+
+def as_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"`{name}` must be a finite number, got {value!r}.")
+    if not least <= float(value) <= most:
+        raise ValueError(f"`{name}` must be in [{least}, {most}], got {value}.")
+    return float(value)
+
+
+def as_positive(name: str, value: Any, most: float = math.inf) -> float:
+    number = as_float(name, value)
+    if not 0 < number <= most:
+        raise ValueError(f"`{name}` must be in (0, {most}], got {value}.")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}, got {value!r}.")
+
+
+def as_seed(seed: Any) -> tf.Tensor:
+    """Two int64 words: fresh ones for None, and `[s, 0]` for a plain integer."""
+    if seed is None:
+        return tf.random.uniform([2], maxval=INT64_MAX, dtype=tf.int64)
+    words = as_ids("seed", seed)
+    return tf.stack([words, 0]) if words.shape.rank == 0 else words
+
+
+def with_shape(name: str, tensor: tf.Tensor, like: tf.Tensor, what: str) -> tf.Tensor:
+    """`tensor`, checked to have the shape of `like`: while tracing if possible, else as it runs."""
+    message = f"`{name}` must have {what}"
+    if not tensor.shape.is_compatible_with(like.shape):
+        raise ValueError(f"{message}, shape {like.shape}, got {tensor.shape}.")
+    if tensor.shape.is_fully_defined() and like.shape.is_fully_defined():
+        return tensor
+    same = tf.debugging.assert_equal(tf.shape(tensor), tf.shape(like), message=message)
+    with tf.control_dependencies([same]):
+        return tf.identity(tensor)
+
+
+def in_range(ids: tf.Tensor, size: Any) -> tf.Tensor:
+    return (ids >= 0) & (ids < size)

@@ -1,0 +1,101 @@
+"""Partial FC's sample of classes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ops._arguments import INTEGERS, as_int, as_seed, as_tensor
+from tf_ops._internals import in_xla
+from tf_ops._library import raw
+
+REMAPPED_IGNORED = -100
+MAX_SAMPLES = 2**31
+
+tf.no_gradient("Manyclass>ClassCenterSample")
+
+
+class PaddedSample(NamedTuple):
+    """A sample whose shapes do not depend on the labels' values. All is int64."""
+
+    remapped: tf.Tensor
+    sampled: tf.Tensor  # Past `counts[rank]`, its first entry is repeated.
+    counts: tf.Tensor  # The length of every rank's sample.
+
+
+def padded_sample(
+    labels: tf.Tensor,
+    num_classes: Sequence[int],
+    num_samples: Sequence[int],
+    rank: int,
+    ignore_index: int,
+    seed: tf.Tensor,
+) -> PaddedSample:
+    return PaddedSample(
+        *raw.manyclass_class_center_sample(
+            labels, seed, list(num_classes), list(num_samples), rank, ignore_index
+        )
+    )
+
+
+def _per_rank(name: str, value: Any, ranks: int, least: int) -> list[int]:
+    return [as_int(name, item, least) for item in (value if np.ndim(value) else [value] * ranks)]
+
+
+def class_center_sample(
+    labels: Any,
+    num_classes: int | Sequence[int],
+    num_samples: int | Sequence[int],
+    *,
+    rank: int = 0,
+    ignore_index: int = -100,
+    seed: Any = None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Samples every class among `labels`, and random others up to `num_samples`.
+
+    Work grows with the labels and the sample, not with `num_classes`.
+
+    Args:
+        labels: int32 or int64 class ids of any shape.
+        num_classes: The number of classes, or a list of each rank's when they are split.
+        num_samples: The least size of the sample. With ranks, one number or a list of each rank's.
+            Under XLA it must be at least the number of labels or of classes.
+        rank: Whose sample to return, in that rank's local ids.
+        ignore_index: A label that samples nothing, and is remapped to -100.
+        seed: None for a fresh draw, an integer, or two integers.
+
+    Returns:
+        `(remapped_labels, sampled_classes)` in the labels' type. The sample lists the distinct
+        labels in ascending order, then the negatives; `sampled_classes[remapped_labels]` equals
+        `labels`. With ranks, the remapped labels index the ranks' samples laid end to end.
+
+    >>> remapped, sampled = class_center_sample([7, 2, 7], 10, 4)
+    >>> remapped.numpy().tolist(), sampled.numpy()[:2].tolist(), len(sampled)
+    ([1, 0, 1], [2, 7], 4)
+    """
+    labels = as_tensor("labels", labels, INTEGERS)
+    least = 0 if np.ndim(num_classes) else 1  # Of several ranks, some may own nothing.
+    classes = _per_rank("num_classes", num_classes, 1, least)
+    samples = _per_rank("num_samples", num_samples, len(classes), least)
+    rank = as_int("rank", rank, 0, len(classes) - 1)
+    if sum(classes) - 1 > labels.dtype.max:
+        raise ValueError(f"`labels` must be int64 for {sum(classes)} classes, got int32.")
+    sample = padded_sample(
+        tf.cast(labels, tf.int64),
+        classes,
+        samples,
+        rank,
+        as_int("ignore_index", ignore_index),
+        as_seed(seed),
+    )
+    sampled = sample.sampled
+    if sampled.shape[0] != samples[rank]:
+        if in_xla():
+            raise ValueError(
+                "Under XLA the sample needs a fixed length, so `num_samples` must be at least the "
+                f"number of labels (shape {labels.shape}) or of classes ({classes[rank]}), got "
+                f"{samples[rank]}. The heads in keras_layers have no such limit."
+            )
+        sampled = sampled[: sample.counts[rank]]
+    return tf.cast(sample.remapped, labels.dtype), tf.cast(sampled, labels.dtype)

@@ -1,0 +1,183 @@
+"""Cross entropy of probabilities, logits and cosines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ops._arguments import as_float, as_ids, as_int, as_positive, as_tensor, as_wide, wide
+from tf_ops._internals import needs_gradient
+from tf_ops._library import raw
+from tf_ops._softmax import Softmax
+
+LEAST_PROBABILITY = 1e-30
+
+
+def _on_rows(loss_of: Callable[[Any, Any], tf.Tensor], scores: Any, labels: Any) -> Any:
+    """Applies `loss_of` to dense inputs, or to the rows of ragged ones."""
+    if not isinstance(scores, tf.RaggedTensor) and not isinstance(labels, tf.RaggedTensor):
+        return loss_of(scores, labels)
+    if not isinstance(scores, tf.RaggedTensor) or not isinstance(labels, tf.RaggedTensor):
+        raise ValueError(
+            "The scores and `labels` must both be ragged or both dense, got "
+            f"{type(scores).__name__} and {type(labels).__name__}."
+        )
+    # `tf.ragged.constant` makes the axis of classes ragged too, though its rows are equally long.
+    scores, labels = (_with_dense_axis(x, scores.shape.rank - 1) for x in (scores, labels))
+    if not isinstance(scores, tf.RaggedTensor):
+        return loss_of(scores, labels)
+    labels = labels.with_row_splits_dtype(scores.row_splits.dtype)
+    return tf.ragged.map_flat_values(loss_of, scores, labels)
+
+
+def _with_dense_axis(x: tf.RaggedTensor, axis: int) -> Any:
+    if x.ragged_rank != axis:
+        return x
+    lengths = x.nested_row_lengths()[-1]
+    width = tf.reduce_max(tf.concat([lengths, [1]], 0))
+    message = "The last axis must be equally long in every row"
+    with tf.control_dependencies([tf.debugging.assert_equal(lengths, width, message)]):
+        rows = tf.reshape(x.flat_values, [-1, width])
+    return tf.RaggedTensor.from_nested_row_splits(rows, x.nested_row_splits[:-1], validate=False)
+
+
+def soft_cross_entropy(
+    scores: tf.Tensor, labels: Any, smoothing: float, from_logits: bool
+) -> tf.Tensor:
+    dtype = scores.dtype
+    return raw.manyclass_soft_cross_entropy(
+        scores, as_wide(labels, dtype), as_wide(smoothing, dtype), from_logits
+    )[0]
+
+
+def cross_entropy(
+    probs: Any, labels: Any, *, soft_label: bool = False, ignore_index: int = -100
+) -> Any:
+    """`-log(probs[label])`, or `-sum(labels * log(probs))` for soft labels.
+
+    Probabilities are taken as they are, floored at 1e-30 but not renormalised.
+
+    Args:
+        probs: Shape `[..., C]`, dense or ragged.
+        labels: int32 or int64 ids of shape `[...]` or `[..., 1]`; or `[..., C]` if soft.
+        soft_label: Whether the labels are a distribution over the classes.
+        ignore_index: A hard label that gives no loss and no gradient.
+
+    Returns:
+        The loss, at the rank of `labels`: `[...]` or `[..., 1]`.
+
+    >>> cross_entropy([[0.25, 0.75]], [0]).numpy().round(3)
+    array([1.386], dtype=float32)
+    """
+    ignore_index = as_int("ignore_index", ignore_index)
+
+    def loss_of(probs: Any, labels: Any) -> tf.Tensor:
+        probs = as_tensor("probs", probs)
+        if soft_label:
+            return soft_cross_entropy(probs, labels, 0.0, from_logits=False)
+        ids = as_ids("labels", labels)
+        return raw.manyclass_cross_entropy(probs, ids, wide(probs.dtype), ignore_index)
+
+    return _on_rows(loss_of, probs, labels)
+
+
+def softmax_cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    soft_label: bool = False,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """`cross_entropy(softmax(logits), labels)`, fused, with no softmax kept between the passes.
+
+    Args:
+        logits: Shape `[..., C]`, dense or ragged.
+        labels: int32 or int64 ids of shape `[...]` or `[..., 1]`; or `[..., C]` if soft.
+        soft_label: Whether the labels are a distribution over the classes.
+        ignore_index: A hard label that gives no loss and no gradient.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+
+    Returns:
+        The loss, at the rank of `labels`: `[...]` or `[..., 1]`.
+
+    >>> softmax_cross_entropy(tf.zeros([2, 4]), [0, -100]).numpy().round(3)
+    array([1.386, 0.   ], dtype=float32)
+    """
+    smoothing = as_float("label_smoothing", label_smoothing, 0, 1)
+    softmax = Softmax(as_int("ignore_index", ignore_index), smoothing=smoothing)
+
+    def loss_of(logits: Any, labels: Any) -> tf.Tensor:
+        logits = as_tensor("logits", logits)
+        if soft_label:
+            return soft_cross_entropy(logits, labels, smoothing, from_logits=True)
+        return softmax.losses(logits, as_ids("labels", labels)).loss
+
+    return _on_rows(loss_of, logits, labels)
+
+
+def margin_cross_entropy(
+    cosines: Any,
+    labels: Any,
+    *,
+    margin1: float = 1.0,
+    margin2: float = 0.5,
+    margin3: float = 0.0,
+    scale: float = 64.0,
+    ignore_index: int = -100,
+) -> tf.Tensor:
+    """Softmax cross entropy of `scale * cosines`, with an angular margin on the target.
+
+    The target's `cos(t)` becomes `cos(margin1 * t + margin2) - margin3`, continued past an angle
+    of pi so that it keeps falling. The defaults are ArcFace's.
+
+    Args:
+        cosines: Shape `[..., C]`.
+        labels: int32 or int64 ids of shape `[...]` or `[..., 1]`.
+        margin1: Multiplies the angle, as in SphereFace.
+        margin2: Is added to the angle, as in ArcFace.
+        margin3: Is subtracted from the cosine, as in CosFace.
+        scale: Multiplies every cosine.
+        ignore_index: A label that gives no loss and no gradient.
+
+    Returns:
+        The loss, in the shape of `labels`.
+
+    >>> margin_cross_entropy([[1.0, 1.0]], [0], margin2=0.0, margin3=0.5, scale=2.0).numpy().round(3)
+    array([1.313], dtype=float32)
+    """
+    softmax = Softmax(
+        as_int("ignore_index", ignore_index),
+        scale=as_positive("scale", scale),
+        margin="falling",
+        margins=as_margins(margin1, margin2, margin3),
+    )
+    return softmax.losses(as_tensor("cosines", cosines), as_ids("labels", labels)).loss
+
+
+def as_margins(margin1: Any, margin2: Any, margin3: Any) -> tuple[float, float, float]:
+    return as_positive("margin1", margin1), as_float("margin2", margin2), as_float("margin3", margin3)
+
+
+@tf.RegisterGradient("Manyclass>CrossEntropy")
+def _hard_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    ignore_index = op.get_attr("ignore_index")
+    return [raw.manyclass_cross_entropy_grad(*op.inputs, upstream, ignore_index), None]
+
+
+@tf.RegisterGradient("Manyclass>SoftCrossEntropy")
+def _soft_gradient(op: Any, upstream: Any, _: Any) -> list[tf.Tensor | None]:
+    scores, labels, smoothing = op.inputs
+    from_logits = op.get_attr("from_logits")
+    for_scores = raw.manyclass_soft_cross_entropy_grad(
+        scores, labels, smoothing, op.outputs[1], upstream, from_logits
+    )
+    if not needs_gradient(op, 1):
+        return [for_scores, None, None]
+    scores = tf.cast(scores, labels.dtype)
+    logs = (
+        tf.nn.log_softmax(scores)
+        if from_logits
+        else tf.math.log(tf.maximum(scores, LEAST_PROBABILITY))
+    )
+    return [for_scores, tf.math.multiply_no_nan(logs, (smoothing - 1) * upstream), None]

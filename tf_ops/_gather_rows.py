@@ -1,0 +1,96 @@
+"""Reading rows of a table without touching the rest of it."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ops import _internals
+from tf_ops._arguments import FLOATS, as_tensor, check_dtype, in_range, wide
+from tf_ops._library import raw
+
+_internals.declare_read_only("Manyclass>GatherRows")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A tensor, or the current replica's copy of a variable, as the ops take it."""
+
+    source: tf.Tensor  # The tensor, or the variable's handle.
+    dtype: tf.DType
+    shape: tf.TensorShape
+
+    @classmethod
+    def of(cls, value: Any, name: str = "table") -> "Table":
+        if hasattr(value, "handle") and not isinstance(value, tf.Variable):
+            value = value.value  # A wrapper of a variable, such as a Keras weight.
+        if not isinstance(value, tf.Variable):
+            value = as_tensor(name, value)
+            return cls(value, value.dtype, value.shape)
+        check_dtype(name, value.dtype, FLOATS)
+        return cls(_internals.watched_handle(value), value.dtype, value.shape)
+
+    def dense_shape(self) -> tf.Tensor:
+        return shape_of_source(self.source)
+
+    def read(
+        self, ids: tf.Tensor, dtype: tf.DType, normalize: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The rows at the int64 `ids` and, if normalised, the inverses of their former norms."""
+        return raw.manyclass_gather_rows(
+            self.source, ids, Table=self.dtype, T=dtype, Wide=wide(dtype), normalize=normalize
+        )
+
+    def gather(
+        self, ids: tf.Tensor, dtype: tf.DType | None = None, normalize: bool = False
+    ) -> tf.Tensor:
+        """`tf.gather(table, ids)` in `dtype`, with a sparse gradient."""
+        dtype = dtype or self.dtype
+        fused = self.dtype == tf.float32 and dtype.size == 2
+        return tf.cast(self.read(ids, dtype if fused else self.dtype, normalize)[0], dtype)
+
+
+def shape_of_source(source: tf.Tensor) -> tf.Tensor:
+    if source.dtype == tf.resource:
+        return _internals.variable_shape(source)
+    return tf.shape(source, tf.int64)
+
+
+def usable_ids(ids: tf.Tensor, size: Any, wanted: Any = True) -> tf.Tensor:
+    """Replaces the ids that are out of range, or not `wanted`, by another of the batch.
+
+    For entries whose gradient is zero: any optimizer accepts the result, and a lazy one touches
+    no row that it would not have touched anyway.
+    """
+    usable = in_range(ids, size) & wanted
+    stand_in = tf.maximum(tf.reduce_max(tf.where(usable, ids, tf.zeros_like(ids))), 0)
+    return tf.where(usable, ids, stand_in)
+
+
+def sparse_gradient(source: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:
+    """The gradient of a table from that of its rows, whose leading shape is that of `ids`."""
+    shape = shape_of_source(source)
+    if ids.shape.rank != 1:
+        ids = tf.reshape(ids, [-1])
+        rows = tf.reshape(rows, tf.concat([tf.shape(ids, tf.int64), shape[1:]], 0))
+    return tf.IndexedSlices(rows, ids, shape)
+
+
+def rows_gradient(
+    upstream: Any, rows: tf.Tensor, inverse_norms: tf.Tensor, dtype: tf.DType, normalize: bool
+) -> tf.Tensor:
+    """Takes the gradient of what `Table.read` returned back to the stored rows."""
+    if normalize:
+        return raw.manyclass_gather_rows_grad(upstream, rows, inverse_norms, Table=dtype)
+    return tf.cast(tf.convert_to_tensor(upstream), dtype)
+
+
+def add_rows(total: tf.Tensor, rows: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    """Adds `rows` to `total` from row `first` on, in place if nobody else holds `total`."""
+    return raw.manyclass_add_rows(total, rows, first)
+
+
+@tf.RegisterGradient("Manyclass>GatherRows")
+def _gradient(op: Any, upstream: Any, _: Any) -> list[tf.IndexedSlices | None]:
+    rows = rows_gradient(upstream, *op.outputs, op.get_attr("Table"), op.get_attr("normalize"))
+    return [sparse_gradient(op.inputs[0], op.inputs[1], rows), None]

@@ -1,0 +1,197 @@
+"""Noise-contrastive estimation."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_ops import _internals
+from tf_ops._arguments import as_ids, as_int, as_tensor, as_wide, check_choice, wide, with_shape
+from tf_ops._gather_rows import sparse_gradient, usable_ids
+from tf_ops._library import raw
+from tf_ops._noise_sample import NoiseDistribution, log_expected_count
+from tf_ops._scores import Scores, checked_scores
+from tf_ops._true_classes import TrueClasses
+
+ACTIVATIONS = ("sigmoid", "exp")
+_LEADING_INPUTS = 4  # The op's inputs before the lists of inputs and tables.
+
+_internals.declare_read_only("Manyclass>NceLoss")
+
+
+class NceRows(NamedTuple):
+    """The loss of each row, and the scores `z` behind it, which have no gradient."""
+
+    loss: tf.Tensor
+    true_scores: tf.Tensor  # In the shape of the true classes' ids.
+    negative_scores: tf.Tensor  # `[B, K]`; -inf for a hit that was removed.
+
+
+def nce_rows(
+    scores: Scores,
+    true: TrueClasses,
+    negatives: tf.Tensor,
+    noise: NoiseDistribution,
+    activation: str,
+    remove_hits: bool = False,
+) -> NceRows:
+    """NCE of `scores` before their link, with negatives `[B, K]` or `[K]`."""
+    dtype, classes = wide(scores.dtype), noise.num_classes
+    draws = tf.shape(negatives)[-1]
+    removed = None
+    if remove_hits:
+        removed = tf.where(true.hits(negatives), tf.constant(-math.inf, dtype), 0)
+
+    def run(
+        inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, offsets: Any, ids: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        expected = log_expected_count(noise, ids, draws, dtype)
+        if not inputs and expected.shape.rank:
+            expected = tf.broadcast_to(expected, tf.shape(others))
+        loss, z, *_ = raw.manyclass_nce_loss(
+            labels,
+            others,
+            tf.zeros([0], dtype) if offsets is None else offsets,
+            expected,
+            list(inputs),
+            [table.source for table in scores.tables] if inputs else [],
+            Table=scores.tables[0].dtype,
+            num_classes=classes,
+            activation=activation,
+            ignore_index=true.ignore_index,
+        )
+        return loss, tf.stop_gradient(z)
+
+    def gathered(
+        inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, removed: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Scores each row against its own classes, in the kernel."""
+        ids = _entry_ids(labels, others, classes, true.ignore_index)
+        offsets = None if removed is None else tf.pad(removed, [[0, 0], [tf.shape(labels)[1], 0]])
+        if scores.bias:
+            bias = tf.reshape(scores.bias.gather(ids, dtype), tf.shape(ids))
+            offsets = bias if offsets is None else bias + offsets
+        return run(inputs, labels, others, offsets, ids)
+
+    if true.rows is None and negatives.shape.rank == 2:
+        loss, z = gathered(scores.inputs, true.ids, negatives, removed)
+        return NceRows(loss, z[:, : tf.shape(true.ids)[1]], z[:, tf.shape(true.ids)[1] :])
+
+    true_loss, true_scores = gathered(
+        [true.spread(x) for x in scores.inputs], true.ids, true.ids[:, :0], None
+    )
+    no_labels = tf.zeros([true.num_rows, 0], tf.int64)
+    if negatives.shape.rank == 2:
+        negative_loss, negative_scores = gathered(scores.inputs, no_labels, negatives, removed)
+    else:
+        ids = usable_ids(negatives, classes)
+        z = tf.cast(scores.against(scores.rows(ids)), dtype)
+        each = tf.broadcast_to(negatives, tf.shape(z))
+        z = z if removed is None else z + removed
+        negative_loss, negative_scores = run([], no_labels, each, z, ids)
+    loss = true.collect(true_loss) + negative_loss
+    # A bad id in one part of a row must stop the gradient of the other part too.
+    unused = tf.where(true.counted, tf.constant(math.nan, dtype), 0)
+    loss = tf.where(true.counted & ~tf.math.is_nan(loss), loss, unused)
+    return NceRows(loss, true_scores, negative_scores)
+
+
+def _entry_ids(labels: tf.Tensor, negatives: tf.Tensor, classes: Any, ignore: int) -> tf.Tensor:
+    """Each row's labels and negatives, with a usable id in place of the ignored and the bad."""
+    labels = tf.where(tf.equal(labels, ignore), tf.constant(-1, tf.int64), labels)
+    return usable_ids(tf.concat([labels, negatives], 1), classes)
+
+
+def nce_loss(
+    inputs: Any,
+    weights: Any,
+    labels: Any,
+    negatives: Any,
+    *,
+    bias: Any = None,
+    noise: NoiseDistribution | None = None,
+    sample_weight: Any = None,
+    activation: str = "sigmoid",
+    ignore_index: int = -100,
+) -> tf.Tensor:
+    """The noise-contrastive loss of each row, given its true classes and its negatives.
+
+    With `o = activation(bias[c] + dot(input, weights[c]))` and `b = K * noise.prob(c)`, a true
+    class costs `-log(o / (o + b))` and a negative `-log(b / (o + b))`. Only those rows of
+    `weights` and `bias` are read, and their gradients are `tf.IndexedSlices`.
+
+    Args:
+        inputs: Shape `[B, D]`, or a list of up to 16 such tensors whose products are summed.
+        weights: A tensor or variable of shape `[C, D]`, or a list with one for each input.
+        labels: Ids `[B]` or `[B, T]`, ragged ids, or a `tf.SparseTensor` `[B, C]` that marks them.
+        negatives: Ids `[B, K]`, or `[K]` for all rows.
+        bias: None, or shape `[C]`.
+        noise: The distribution that the negatives came from; None for uniform.
+        sample_weight: None, or shape `[B]`.
+        activation: `"sigmoid"`, as in Paddle, or `"exp"`, as in `tf.nn.nce_loss`.
+        ignore_index: A label that is padding. A row of nothing else costs 0.
+
+    Returns:
+        The loss, shape `[B]`.
+
+    >>> nce_loss(tf.zeros([1, 4]), tf.ones([2, 4]), [0], [[1]]).numpy().round(3)
+    array([1.386], dtype=float32)
+    """
+    check_choice("activation", activation, ACTIVATIONS)
+    if not (isinstance(weights, list | tuple) and weights and hasattr(weights[0], "shape")):
+        inputs, weights = [inputs], [weights]
+    if not isinstance(inputs, list | tuple) or len(inputs) != len(weights):
+        raise ValueError(f"`inputs` must be a list of {len(weights)}, one for each of `weights`.")
+    inputs = [as_tensor("inputs", x) for x in inputs]
+    if any(x.shape.rank != 2 for x in inputs):
+        raise ValueError(f"`inputs` must have shape [B, D], got {[x.shape for x in inputs]}.")
+    scores = checked_scores(inputs, weights, bias)
+    classes = scores.tables[0].shape[0]
+    if noise is None and classes is None:
+        raise ValueError("`weights` must have a known number of rows, or `noise` must be given.")
+    noise = noise or NoiseDistribution(classes)
+    if not isinstance(noise, NoiseDistribution) or classes not in (None, noise.num_classes):
+        raise ValueError(
+            f"`noise` must be a NoiseDistribution over the {classes} classes of `weights`, got "
+            f"{type(noise).__name__} over {getattr(noise, 'num_classes', 'unknown classes')}."
+        )
+    true = TrueClasses.of(labels, noise.num_classes, as_int("ignore_index", ignore_index))
+    marks = tf.zeros(tf.shape(inputs[0])[:1], tf.bool)
+    counted = with_shape("labels", true.counted, marks, "a row for each row of `inputs`")
+    negatives = as_ids("negatives", negatives)
+    if negatives.shape.rank not in (1, 2):
+        raise ValueError(f"`negatives` must have shape [B, K] or [K], got {negatives.shape}.")
+    if negatives.shape.rank == 2:
+        rows = tf.zeros(tf.shape(negatives)[:1], tf.bool)
+        counted |= with_shape("negatives", rows, marks, "a row for each row of `inputs`")
+    loss = nce_rows(
+        scores, dataclasses.replace(true, counted=counted), negatives, noise, activation
+    ).loss
+    if sample_weight is None:
+        return loss
+    factors = as_wide(sample_weight, loss.dtype)
+    factors = tf.squeeze(factors, 1) if factors.shape.rank == 2 else factors
+    return loss * with_shape("sample_weight", factors, loss, "one weight for each row")
+
+
+@tf.RegisterGradient("Manyclass>NceLoss")
+def _gradient(op: Any, upstream: Any, *_: Any) -> list[Any]:
+    labels, negatives, offsets = op.inputs[:3]
+    pairs = op.get_attr("N")
+    inputs = op.inputs[_LEADING_INPUTS : _LEADING_INPUTS + pairs]
+    tables = op.inputs[_LEADING_INPUTS + pairs :]
+    upstream = tf.convert_to_tensor(upstream)[:, None]
+    slopes = op.outputs[2] * upstream
+    for_offsets = slopes if offsets.shape.rank == 2 else None
+    for_inputs = [
+        tf.cast(directions * upstream, x.dtype)
+        for directions, x in zip(op.outputs[3:], inputs, strict=True)
+    ]
+    ids = _entry_ids(labels, negatives, op.get_attr("num_classes"), op.get_attr("ignore_index"))
+    for_tables = [
+        sparse_gradient(table, ids, raw.manyclass_nce_loss_grad(x, slopes, op.get_attr("Table")))
+        for x, table in zip(inputs, tables, strict=True)
+    ]
+    return [None, None, for_offsets, None, *for_inputs, *for_tables]

@@ -1,0 +1,140 @@
+"""The distribution from which negative classes are drawn."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ops import _internals
+from tf_ops._arguments import as_float, as_ids, as_int, as_seed, check_choice, in_range
+from tf_ops._cross_entropy import LEAST_PROBABILITY
+from tf_ops._gather_rows import Table
+from tf_ops._library import raw
+
+MAX_TABULATED_CLASSES = 2**31
+MAX_DRAWS = 2**32
+
+_internals.declare_read_only("Manyclass>NoiseSample")
+tf.no_gradient("Manyclass>NoiseSample")
+tf.no_gradient("Manyclass>AliasTable")
+
+
+def _tabulate(distribution: Any, num_classes: int) -> np.ndarray:
+    """A TensorFlow Probability distribution's mass on each class."""
+    if distribution.batch_shape != [] or distribution.event_shape != []:
+        raise ValueError(
+            "`weights` must be a scalar distribution, got batch shape "
+            f"{distribution.batch_shape} and event shape {distribution.event_shape}."
+        )
+    families = sys.modules["tensorflow_probability"].distributions
+    if isinstance(distribution, families.Categorical):  # Its `prob` would take quadratic memory.
+        probs = distribution.probs_parameter().numpy()[:num_classes]
+        return np.pad(probs, (0, num_classes - len(probs)))
+    outcomes = np.arange(num_classes) + isinstance(distribution, families.Zipf)
+    logs = distribution.log_prob(tf.cast(outcomes, distribution.dtype))
+    return np.exp(logs.numpy().astype(np.float64))
+
+
+def _weights_array(weights: Any, num_classes: int, power: float) -> np.ndarray:
+    if isinstance(weights, str):
+        check_choice("weights", weights, ["uniform", "log_uniform"])
+        weights = np.log1p(1 / np.arange(1, num_classes + 1))
+    elif hasattr(weights, "log_prob"):
+        weights = _tabulate(weights, num_classes)
+    array = np.asarray(weights, np.float64)
+    if array.shape != (num_classes,):
+        raise ValueError(
+            f"`weights` must have length {num_classes}, one for each class, got shape {array.shape}."
+        )
+    bad = np.flatnonzero(~np.isfinite(array) | (array < 0))
+    if bad.size:
+        raise ValueError(
+            f"`weights` must be finite and not negative or NaN, got {array[bad[0]]} for class {bad[0]}."
+        )
+    if not array.any():
+        raise ValueError("`weights` must have a positive entry, but all are zero.")
+    array = array / array.max()
+    return array if power == 1 else np.power(array, power, out=array, where=array > 0)
+
+
+class NoiseDistribution:
+    """A distribution over classes that draws in constant time, from an alias table.
+
+    Args:
+        num_classes: The number of classes; at most 2^31 unless uniform.
+        weights: `"uniform"`; `"log_uniform"`, for classes sorted by falling frequency; an array
+            of counts or probabilities; or a scalar TensorFlow Probability distribution, which is
+            cut to the classes and tabulated once. `Zipf` gives class `c` its `prob(c + 1)`.
+        power: The weights are raised to this and then normalised. A weight of 0 stays 0.
+
+    >>> noise = NoiseDistribution(3, [0, 1, 9], power=0.5)
+    >>> noise.prob([0, 1, 2]).numpy()
+    array([0.  , 0.25, 0.75], dtype=float32)
+    >>> noise.sample([2, 5]).shape
+    TensorShape([2, 5])
+    """
+
+    def __init__(self, num_classes: int, weights: Any = "uniform", *, power: float = 1.0) -> None:
+        self.num_classes = as_int("num_classes", num_classes, 1)
+        power = as_float("power", power)
+        # Tensors or variables: float64 probabilities, and the alias table. None if uniform.
+        self._probs: Any = None
+        self._alias: Any = None
+        if not (isinstance(weights, str) and weights == "uniform"):
+            as_int("num_classes", num_classes, 1, MAX_TABULATED_CLASSES)
+            with tf.init_scope():
+                array = _weights_array(weights, self.num_classes, power)
+                self._probs, self._alias = raw.manyclass_alias_table(array)
+
+    @classmethod
+    def _of_tables(cls, probs: Any, alias: Any) -> "NoiseDistribution":
+        noise = cls(probs.shape[0])
+        noise._probs, noise._alias = probs, alias
+        return noise
+
+    def sample(self, shape: Any, seed: Any = None) -> tf.Tensor:
+        """Draws up to 2^32 int64 class ids, with replacement.
+
+        Args:
+            shape: The shape of the result.
+            seed: None for a fresh draw, an integer, or two integers.
+        """
+        shape = tf.reshape(as_ids("shape", shape), [-1])
+        size = tf.reduce_prod(tf.cast(shape, tf.float64))
+        fits = tf.reduce_all(shape >= 0) & (size <= MAX_DRAWS)
+        message = "`shape` must not be negative or ask for over 2^32 draws, got"
+        known = tf.get_static_value(shape)
+        if known is not None and (np.any(known < 0) or np.prod(known, dtype=float) > MAX_DRAWS):
+            raise ValueError(f"{message} {known.tolist()}.")
+        with tf.control_dependencies([tf.debugging.Assert(fits, [message, shape])]):
+            positions = tf.reshape(tf.range(tf.reduce_prod(shape)), shape)
+        return self._draw(positions, as_seed(seed))
+
+    def _draw(self, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """The draws at these places of the seed's stream."""
+        table = tf.zeros([0], tf.int64) if self._alias is None else self._alias
+        if isinstance(table, tf.Variable):
+            table = _internals.watched_handle(table)
+        return raw.manyclass_noise_sample(table, positions, seed, self.num_classes)
+
+    def prob(self, ids: Any, *, dtype: Any = tf.float32) -> tf.Tensor:
+        """The probability of each of the int32 or int64 `ids`."""
+        ids = as_ids("ids", ids)
+        if self._probs is not None:
+            return Table.of(self._probs).gather(ids, tf.as_dtype(dtype))
+        inside = in_range(ids, self.num_classes)
+        message = f"`ids` must be in [0, {self.num_classes}), got"
+        with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(inside), [message, ids])]):
+            return tf.cast(tf.cast(inside, tf.float64) / self.num_classes, dtype)
+
+
+def log_expected_count(
+    noise: NoiseDistribution, ids: tf.Tensor, draws: Any, dtype: tf.DType
+) -> tf.Tensor:
+    """`log(draws * prob(ids))`, with a floor that keeps it finite. A scalar for uniform noise."""
+    if noise._probs is None:
+        probs = tf.constant(1 / noise.num_classes, dtype)
+    else:
+        probs = tf.maximum(noise.prob(ids, dtype=dtype), LEAST_PROBABILITY)
+    return tf.math.log(probs * tf.cast(draws, dtype))
