@@ -32,11 +32,10 @@ auto InferredBy(const char* name) {
   return [name](InferenceContext* context) {
     return Guarded([&] {
       const tensorflow::OpDef* definition = nullptr;
-      Must(tensorflow::OpRegistry::Global()->LookUpOpDef(kPrefix + std::string(name), &definition));
-      const tensorflow::AttrSlice& attrs = context->attrs();
+      Must(tensorflow::OpRegistry::Global()->LookUpOpDef(std::string(kPrefix) + name, &definition));
       tensorflow::NodeDef node;
       for (const auto& attr : definition->attr()) {
-        const tensorflow::AttrValue* value = attrs.Find(attr.name());
+        const tensorflow::AttrValue* value = context->GetAttr(attr.name());
         (*node.mutable_attr())[attr.name()] = value != nullptr ? *value : attr.default_value();
       }
       tensorflow::DataTypeVector types;

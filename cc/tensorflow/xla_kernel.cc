@@ -37,8 +37,8 @@ class Kernel : public tensorflow::XlaOpKernel {
     ops::Shapes shapes;
     for (int i = 0; i < context->num_inputs(); ++i) {
       tensorflow::DataType& type = types.emplace_back(context->input_type(i));
-      tensorflow::TensorShape shape = context->InputShape(i);
       if (type == tensorflow::DT_RESOURCE) {
+        tensorflow::TensorShape shape;
         Must(context->GetVariableTypeAndShape(i, &type, &shape));
         TypeOf(type);  // Refuses one that no kernel takes.
         Must(context->ReadVariableInput(i, type, &shape, &operands.emplace_back()));
@@ -51,7 +51,7 @@ class Kernel : public tensorflow::XlaOpKernel {
         ops::Refuse(op.name, " needs shapes that do not depend on the data under XLA, got ",
                     actual->ToString(), ". Mark rows with ignore_index instead of removing them");
       }
-      shapes.push_back(ShapeOf(shape));
+      shapes.push_back({{actual->dimensions().begin(), actual->dimensions().end()}});
       operand_shapes.push_back(RowMajor(type, shapes.back().dims));
     }
     for (const ops::Shape& shape : op.Infer(shapes, node_->attrs)) {
