@@ -143,7 +143,7 @@ def margin_cross_entropy(
     Returns:
         The loss, in the shape of `labels`.
 
-    >>> margin_cross_entropy([[1.0, 1.0]], [0], margin2=0.0, margin3=0.5, scale=2.0).numpy().round(3)
+    >>> margin_cross_entropy([[1.0, 1.0]], [0], margin2=0, margin3=0.5, scale=2).numpy().round(3)
     array([1.313], dtype=float32)
     """
     softmax = Softmax(
@@ -156,7 +156,11 @@ def margin_cross_entropy(
 
 
 def as_margins(margin1: Any, margin2: Any, margin3: Any) -> tuple[float, float, float]:
-    return as_positive("margin1", margin1), as_float("margin2", margin2), as_float("margin3", margin3)
+    return (
+        as_positive("margin1", margin1),
+        as_float("margin2", margin2),
+        as_float("margin3", margin3),
+    )
 
 
 @tf.RegisterGradient("Manyclass>CrossEntropy")

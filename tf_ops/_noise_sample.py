@@ -45,12 +45,14 @@ def _weights_array(weights: Any, num_classes: int, power: float) -> np.ndarray:
     array = np.asarray(weights, np.float64)
     if array.shape != (num_classes,):
         raise ValueError(
-            f"`weights` must have length {num_classes}, one for each class, got shape {array.shape}."
+            f"`weights` must have length {num_classes}, one for each class, "
+            f"got shape {array.shape}."
         )
     bad = np.flatnonzero(~np.isfinite(array) | (array < 0))
     if bad.size:
         raise ValueError(
-            f"`weights` must be finite and not negative or NaN, got {array[bad[0]]} for class {bad[0]}."
+            f"`weights` must be finite and not negative or NaN, "
+            f"got {array[bad[0]]} for class {bad[0]}."
         )
     if not array.any():
         raise ValueError("`weights` must have a positive entry, but all are zero.")

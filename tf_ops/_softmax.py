@@ -29,7 +29,9 @@ class RowLosses(NamedTuple):
 def span_of(first: Any, end: Any, num_classes: Any) -> tf.Tensor:
     """Says that the columns hold the classes `[first, end)` of `num_classes`, then padding."""
     bounds = (first, end, num_classes)
-    return tf.stack([tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.int64), tf.int64) for x in bounds])
+    return tf.stack(
+        [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.int64), tf.int64) for x in bounds]
+    )
 
 
 @dataclasses.dataclass(frozen=True)
