@@ -1,8 +1,10 @@
-# Decides on CUDA from MANYCLASS_CUDA. Sets MANYCLASS_WITH_CUDA and MANYCLASS_ARCHITECTURES.
+# Decides on CUDA from MANYCLASS_CUDA. Sets MANYCLASS_WITH_CUDA and MANYCLASS_ARCHITECTURES, and
+# MANYCLASS_GENCODE unless the user chose the architectures with CMAKE_CUDA_ARCHITECTURES.
 set(MANYCLASS_WITH_CUDA OFF)
 set(MANYCLASS_ARCHITECTURES "")
+set(MANYCLASS_GENCODE "")
 if(MANYCLASS_CUDA AND NOT MANYCLASS_EMULATE_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;86-real;89-real;90" CACHE STRING "")
+  set(CMAKE_CUDA_ARCHITECTURES OFF CACHE STRING "OFF stands for sm_75 to sm_90, and PTX")
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
@@ -11,7 +13,14 @@ if(MANYCLASS_CUDA AND NOT MANYCLASS_EMULATE_CUDA)
   if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^1[23][.]")
     find_package(CUDAToolkit REQUIRED)
     set(MANYCLASS_WITH_CUDA ON)
-    list(JOIN CMAKE_CUDA_ARCHITECTURES " " MANYCLASS_ARCHITECTURES)
+    if(CMAKE_CUDA_ARCHITECTURES)
+      list(JOIN CMAKE_CUDA_ARCHITECTURES " " MANYCLASS_ARCHITECTURES)
+    else()
+      # No kernel needs anything newer than compute_75, so one PTX serves every architecture. CMake's
+      # own list would compile the sources again for each.
+      set(MANYCLASS_GENCODE "-arch=compute_75;-code=sm_75,sm_80,sm_86,sm_89,sm_90,compute_75")
+      set(MANYCLASS_ARCHITECTURES "75 80-real 86-real 89-real 90-real")
+    endif()
   elseif(NOT MANYCLASS_CUDA STREQUAL "AUTO")
     message(FATAL_ERROR "MANYCLASS_CUDA is ON, but no nvcc 12 or 13 is on PATH or in CUDACXX")
   endif()

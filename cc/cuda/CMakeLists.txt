@@ -16,7 +16,7 @@ else()
   set_target_properties(manyclass_cuda PROPERTIES
     CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Static)
   target_compile_options(manyclass_cuda PRIVATE
-    -Xcompiler=-Wall,-Wextra -Xfatbin=-compress-all
+    ${MANYCLASS_GENCODE} -Xcompiler=-Wall,-Wextra -Xfatbin=-compress-all
     "$<$<BOOL:${MANYCLASS_WERROR}>:-Werror=all-warnings;-Xcompiler=-Werror>")
   target_link_libraries(manyclass_cuda PUBLIC CUDA::cudart_static)
 endif()

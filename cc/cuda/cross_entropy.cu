@@ -52,9 +52,9 @@ struct SoftRow {
 template <class A>
 struct SoftStats {
   A shift;  // The largest logit.
-  A sum;                          // Of exp(logit - SafeShift(shift)).
-  A mass;                         // Of the labels.
-  A cost;                         // Of label * (SafeShift(shift) - logit).
+  A sum;    // Of exp(logit - SafeShift(shift)).
+  A mass;   // Of the labels.
+  A cost;   // Of label * (SafeShift(shift) - logit).
 };
 
 template <class A>
@@ -142,9 +142,10 @@ MC_KERNEL void WriteSoftGradient(SoftCrossEntropyGradArgs args, Segments<T> segm
       for (int j = 0; j < kPerPack<T>; ++j) {
         if (upstream == 0) continue;
         const A score = Widen(packs.first[j]), label = row.Label(packs, j);
-        out.Fill(j, args.in.from_logits
-                        ? Narrow<T>((FastExp(score - slopes.shift) * slopes.factor - label) * upstream)
-                        : LogGradient<T>(score, upstream * label));
+        out.Fill(j,
+                 args.in.from_logits
+                     ? Narrow<T>((FastExp(score - slopes.shift) * slopes.factor - label) * upstream)
+                     : LogGradient<T>(score, upstream * label));
       }
       Store(gradient, i, row.columns, out);
     });

@@ -33,7 +33,8 @@ MC_KERNEL void SelectByThread(KthValueArgs args) {
     const T* start = static_cast<const T*>(args.x) + outer * (size - 1) * inner + line;
     Key<T> keys[kLongestForThread], best = 0;
 #pragma unroll
-    for (int j = 0; j < kLongestForThread; ++j) keys[j] = j < size ? KeyOf(start[j * inner]) : kLast;
+    for (int j = 0; j < kLongestForThread; ++j)
+      keys[j] = j < size ? KeyOf(start[j * inner]) : kLast;
     int64_t index = kNowhere;
     for (int i = 0; i < size; ++i) {
       const Key<T> key = KeyOf(start[i * inner]);
@@ -209,7 +210,8 @@ MC_KERNEL void Transpose(KthValueArgs args, Tiles tiles, T* out) {
 
 template <class T>
 void Select(const Device& device, const KthValueArgs& args, int64_t lines) {
-  if (args.size <= kLongestForThread) return Launch(device, GridFor(lines), SelectByThread<T>, args);
+  if (args.size <= kLongestForThread)
+    return Launch(device, GridFor(lines), SelectByThread<T>, args);
   const T* x = static_cast<const T*>(args.x);
   if (args.inner > 1) {
     const Tiles tiles(args);

@@ -85,7 +85,9 @@ MC_KERNEL void Estimate(const __grid_constant__ NceLossArgs args, int lanes) {
   using RowKind = NceLossArgs::RowKind;
   const Team team(lanes);
   team.ForItems(args.rows, [&](int64_t index, bool active) {
-    const RowKind kind = args.KindOf(index);
+    // KindOf reads the whole row, so one lane asks for all.
+    const int own = team.lane == 0 ? static_cast<int>(args.KindOf(index)) : 0;
+    const auto kind = static_cast<RowKind>(team.Sum(own));
     const NceRow<T, Table> row = {args, team, index, active, active && kind == RowKind::kCounts};
     row.WriteScores();
     team.Sync();

@@ -6,8 +6,8 @@
 
 namespace manyclass::cuda {
 
-// Columns [begin, end) of a row. It starts at a pack of the matrix as a whole, which keeps the loads
-// aligned for an odd width. So `begin` may be negative.
+// Columns [begin, end) of a row. It starts at a pack of the matrix as a whole, which keeps the
+// loads aligned for an odd width. So `begin` may be negative.
 struct Segment {
   int64_t row, part, begin, end;
 };

@@ -50,7 +50,8 @@ struct Sums {
 
   // Adds the entries [begin, end) of one id: at each level, the two ends that the next lacks.
   // Out of line, because every rule calls it and distinct ids never do.
-  __device__ __attribute__((noinline)) Sum Plus(Sum sum, int64_t begin, int64_t end, int64_t i) const {
+  __device__ __attribute__((noinline)) Sum Plus(Sum sum, int64_t begin, int64_t end,
+                                                int64_t i) const {
     for (int level = 0; begin < end; ++level) {
       const int64_t up = level == levels ? end : Min(end, CeilDiv(begin, kFanIn) * kFanIn);
       const int64_t down = Max(up, end / kFanIn * kFanIn);

@@ -1,7 +1,7 @@
 // As much of CUDA as the kernels use, for a host compiler. For tests only.
 //
 // A launch runs at once on the calling thread, a block at a time, with a fiber for each thread of
-// the block. Host threads share nothing, so several may launch at the same time.
+// the block. Launches from several host threads take turns.
 #ifndef MANYCLASS_TESTS_NATIVE_EMULATION_CUDA_RUNTIME_H_
 #define MANYCLASS_TESTS_NATIVE_EMULATION_CUDA_RUNTIME_H_
 
@@ -17,14 +17,14 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(threads)
-#define __shared__ static thread_local
+#define __shared__ static
 #define __expf(x) std::exp2((x) * 1.44269504f)
 
 struct dim3 {
   constexpr explicit dim3(unsigned size = 1) : x(size) {}
   unsigned x;
 };
-inline thread_local dim3 gridDim, blockDim, blockIdx, threadIdx;
+inline dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 namespace emulation {
 

@@ -7,6 +7,7 @@
 
 #include <cstdio>
 #include <memory>
+#include <mutex>
 #include <random>
 
 #include "cuda_runtime.h"
@@ -56,8 +57,9 @@ class Block {
 
   bool Toss() { return coin_() % 2 == 1; }
 
-  static Block& OfThisThread() {
-    thread_local const auto block = std::make_unique<Block>();
+  // Never destroyed, because a host thread may still be launching while the process exits.
+  static Block& Get() {
+    static Block* const block = new Block;
     return *block;
   }
 
@@ -102,9 +104,9 @@ class Block {
     setcontext(&context);
   }
 
-  // A fiber lasts as long as its host thread, and plays the same thread of every block.
+  // A fiber lasts as long as the process, and plays the same thread of every block.
   static void Serve() {
-    for (Block& block = OfThisThread();;) {
+    for (Block& block = Get();;) {
       (*block.kernel_)();
       --block.unfinished_;
       block.Leave(block.fibers_[block.current_].place);
@@ -125,7 +127,9 @@ class Block {
 }  // namespace
 
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
-  Block& block = Block::OfThisThread();
+  static std::mutex one_grid_at_a_time;
+  const std::lock_guard lock(one_grid_at_a_time);
+  Block& block = Block::Get();
   gridDim.x = blocks;
   blockDim.x = threads;
   const bool last_block_first = block.Toss();
@@ -135,10 +139,10 @@ void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& ker
   }
 }
 
-void SyncBlock() { Block::OfThisThread().SyncBlock(); }
-void SyncWarp() { Block::OfThisThread().SyncWarp(); }
+void SyncBlock() { Block::Get().SyncBlock(); }
+void SyncWarp() { Block::Get().SyncWarp(); }
 uint32_t ExchangeInWarp(uint32_t value, int lane_mask) {
-  return Block::OfThisThread().Exchange(value, lane_mask);
+  return Block::Get().Exchange(value, lane_mask);
 }
 
 }  // namespace emulation

@@ -1,0 +1,112 @@
+import numpy as np
+
+from native.arrays import (
+    FLOAT32,
+    FLOATS,
+    HIGHEST,
+    LOWEST,
+    assert_close,
+    assert_equal,
+    cast,
+    exact,
+    normal,
+    wide,
+)
+
+SLOTS = {
+    "assign": 0,
+    "sgd": 0,
+    "momentum": 1,
+    "nesterov": 1,
+    "adam": 2,
+    "amsgrad": 3,
+    "adagrad": 1,
+    "row_adagrad": 1,
+}
+SETTINGS = RATE, SHRINK, DECAY, FIRST, SECOND, EPSILON = 2**-3, 2**-4, 2**-2, 0.75, 2**-5, 2**-10
+
+
+def summed(ids, values, table_rows):
+    """The distinct ids that name a row, and each one's total."""
+    valid = (ids >= 0) & (ids < table_rows)
+    distinct, places = np.unique(ids[valid], return_inverse=True)
+    sums = np.zeros((len(distinct), values.shape[1]))
+    np.add.at(sums, places, exact(values)[valid])
+    return distinct, sums
+
+
+def stepped(rule, gradient, weights, *slots):
+    if rule == "assign":
+        return [gradient]
+    g = gradient + DECAY * weights
+    if rule == "sgd":
+        change = RATE * g
+    elif rule in ("momentum", "nesterov"):
+        slots = [FIRST * slots[0] - RATE * g]
+        change = -slots[0] if rule == "momentum" else RATE * g - FIRST * slots[0]
+    elif rule in ("adam", "amsgrad"):
+        variance = (1 - SECOND) * slots[1] + SECOND * g**2
+        largest = [np.maximum(slot, variance) for slot in slots[2:]]
+        slots = [(1 - FIRST) * slots[0] + FIRST * g, variance, *largest]
+        change = RATE * slots[0] / (np.sqrt(slots[-1]) + EPSILON)
+    else:
+        slots = [slots[0] + (g**2 if rule == "adagrad" else np.mean(gradient**2, axis=1))]
+        change = (
+            RATE * g / np.sqrt(EPSILON + (slots[0] if rule == "adagrad" else slots[0][:, None]))
+        )
+    return [(1 - SHRINK) * weights - change, *slots]
+
+
+def compare_step(run, rng, rule, dtype, ids, table_rows, width):
+    values = normal(rng, (len(ids), width), dtype)
+    slot_shape = table_rows if rule == "row_adagrad" else (table_rows, width)
+    state = [normal(rng, (table_rows, width), dtype)]
+    state += [cast(rng.uniform(0.5, 1, slot_shape), dtype) for _ in range(SLOTS[rule])]
+    after = run("UpdateRows", ids, values, cast(SETTINGS, wide(dtype)), *state, rule=rule)
+    distinct, sums = summed(ids, values, table_rows)
+    expected = stepped(rule, sums, *(exact(tensor)[distinct] for tensor in state))
+    for old, new, rows in zip(state, after, expected, strict=True):
+        assert_close(new[distinct], rows, 1)
+        assert_equal(np.delete(new, distinct, 0), exact(np.delete(old, distinct, 0)))
+
+
+def compare_sums(run, rng, dtype, ids, table_rows, width):
+    values = cast(rng.integers(-3, 4, (len(ids), width)), dtype)
+    actual_ids, actual_sums = run("SumRows", ids, values, table_rows=table_rows)
+    distinct, sums = summed(ids, values, table_rows)
+    padding = len(ids) - len(distinct)
+    assert_equal(actual_ids, np.pad(distinct, (0, padding), constant_values=-1))
+    assert_close(actual_sums, np.pad(sums, [(0, padding), (0, 0)]))
+
+
+def check_every_rule(run, rng):
+    ids = np.array([7, 2, 7, -1, 0, 11, 7, 12, LOWEST, HIGHEST, 2**32, 5])
+    for rule in SLOTS:
+        for dtype in FLOATS:
+            for width in (1, 24, 531):
+                compare_step(run, rng, rule, dtype, ids, 12, width)
+
+
+def check_many_and_wide_rows(run, rng):
+    for rule in ("momentum", "row_adagrad"):
+        compare_step(run, rng, rule, FLOAT32, rng.permutation(700)[:600], 700, 130)
+        compare_step(run, rng, rule, FLOAT32, rng.integers(3, size=70), 4, 2100)
+        compare_step(run, rng, rule, FLOAT32, np.full(40, HIGHEST), 4, 8)
+
+
+def check_sums(run, rng):
+    for dtype in FLOATS:
+        for count, width in [(1, 1), (100, 9), (600, 40)]:
+            compare_sums(run, rng, dtype, rng.zipf(1.5, count) - 2, 50, width)
+    compare_sums(run, rng, FLOAT32, rng.integers(LOWEST, HIGHEST, 2500), HIGHEST, 2)
+
+
+def check_heavily_repeated_ids(run, rng):
+    compare_sums(run, rng, FLOAT32, rng.choice(4, 12_000, p=[0.01, 0.9, 0.001, 0.089]), 4, 5)
+
+
+def check_sums_repeat_bit_for_bit(run, rng):
+    ids, values = rng.zipf(1.5, 1000), normal(rng, (1000, 8), FLOAT32)
+    first, *others = (run("SumRows", ids, values, table_rows=100)[1] for _ in range(4))
+    for other in others:
+        assert_equal(other, first)
