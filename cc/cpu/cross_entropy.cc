@@ -97,7 +97,8 @@ struct SoftRow {
     const A mass = Total([&](int64_t i, auto part) HWY_ATTR { return Label(i, part); });
     slopes = {shift, mass == 0 ? 0 : mass / sum};
     const auto log_sum = Splat(std::log(sum));
-    return Weighted([&](Vec<A> logit) HWY_ATTR { return hn::Add(hn::Sub(Splat(shift), logit), log_sum); });
+    return Weighted([&](Vec<A> logit)
+                        HWY_ATTR { return hn::Add(hn::Sub(Splat(shift), logit), log_sum); });
   }
 
   const T* scores;

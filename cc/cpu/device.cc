@@ -1,13 +1,9 @@
-#include "cpu/targets.h"
-
 #include "cpu/device.h"
 
 #include <algorithm>
 #include <atomic>
 #include <memory>
 #include <thread>
-
-#include "hwy/highway.h"
 
 namespace manyclass::cpu {
 namespace {
@@ -18,13 +14,6 @@ constexpr int64_t kTasksPerWorker = 16;      // So that a late worker costs litt
 int64_t ItemsPerTask(int64_t count, int64_t cost, int workers) {
   return std::max(CeilDiv(kLeastTaskCost, std::max<int64_t>(cost, 1)),
                   CeilDiv(count, workers * kTasksPerWorker));
-}
-
-std::vector<int64_t> Targets() {
-  std::vector<int64_t> targets;
-  static const int64_t supported = hwy::SupportedTargets() & HWY_TARGETS;
-  for (int64_t rest = supported; rest != 0; rest &= rest - 1) targets.push_back(rest & -rest);
-  return targets;
 }
 
 }  // namespace
@@ -68,25 +57,6 @@ void Zero(const Device& device, void* to, int64_t bytes) {
   device.For(bytes, 1, [&](int64_t begin, int64_t end, int) {
     memset(static_cast<char*>(to) + begin, 0, end - begin);
   });
-}
-
-std::string SimdTarget() {
-  const int64_t allowed = hwy::SupportedTargets() & HWY_TARGETS;
-  return hwy::TargetName(allowed & -allowed);
-}
-
-std::vector<std::string> SimdTargets() {
-  std::vector<std::string> names;
-  for (int64_t target : Targets()) names.push_back(hwy::TargetName(target));
-  return names;
-}
-
-void UseSimdTarget(const std::string& name) {
-  for (int64_t target : Targets()) {
-    if (name != hwy::TargetName(target)) continue;
-    hwy::DisableTargets(target - 1);  // Better targets have lower bits.
-    hwy::GetChosenTarget().Update(hwy::SupportedTargets());
-  }
 }
 
 }  // namespace manyclass::cpu

@@ -152,7 +152,8 @@ class Rows {
 
   void Strided(const Device& device) const {
     const int64_t shared_out = CeilDiv(inner_, CeilDiv(device.workers, args_.outer));
-    const int64_t width = std::min(shared_out, std::clamp<int64_t>(kPanelSize / size_ / 16, 1, 4) * 16);
+    const int64_t width =
+        std::min(shared_out, std::clamp<int64_t>(kPanelSize / size_ / 16, 1, 4) * 16);
     const int64_t across = CeilDiv(inner_, width), panels = args_.outer * across;
     const int64_t pitch = size_ + 16;  // Not a power of two, at which rows would evict each other.
     const int workers = device.WorkersFor(panels, width * size_);
@@ -186,7 +187,8 @@ class Rows {
         }
       });
       for (int64_t i = 0; i < stretches; ++i) {
-        if (band.low < band.high) memmove(space + all.inside, kept_by(i), each[i].inside * sizeof(K));
+        if (band.low < band.high)
+          memmove(space + all.inside, kept_by(i), each[i].inside * sizeof(K));
         all = {all.below + each[i].below, all.inside + each[i].inside};
       }
       return all;

@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 
-constexpr int64_t kFewKeys = 96;    // Up to this many, every key is compared with every other.
+constexpr int64_t kFewKeys = 96;  // Up to this many, every key is compared with every other.
 constexpr int64_t kMaxSample = 8192;
 constexpr int64_t kSlack = 64;  // Room for a whole vector stored at the end of a buffer.
 
@@ -129,7 +129,9 @@ template <class K>
 K SelectByRadix(K* keys, int64_t count, int64_t rank) {
   using Bits = std::make_unsigned_t<K>;
   for (int shift = 8 * sizeof(K) - 8; shift >= 0; shift -= 8) {
-    const auto digit = [&](K key) { return (static_cast<Bits>(key ^ kFirstKey<K>) >> shift) & 255; };
+    const auto digit = [&](K key) {
+      return (static_cast<Bits>(key ^ kFirstKey<K>) >> shift) & 255;
+    };
     int64_t sizes[256] = {};
     for (int64_t i = 0; i < count; ++i) ++sizes[digit(keys[i])];
     Bits chosen = 0;
@@ -197,7 +199,8 @@ K SelectAmongKept(Narrowed<K> state, int64_t count, K* space) {
   K* spare = space + state.count + kSlack;
   int64_t budget = 6 * count;  // Only data made to defeat the sample spends it.
   while (!state.found) {
-    if (state.count <= kFewKeys) return SelectAmongFew(keys, state.count, state.rank, state.rank).low;
+    if (state.count <= kFewKeys)
+      return SelectAmongFew(keys, state.count, state.rank, state.rank).low;
     if ((budget -= state.count) < 0) return SelectByRadix(keys, state.count, state.rank);
     // A band that hardly shrinks is full of ties, which only a single pivot can split.
     const bool spread = state.count < count - count / 4;

@@ -116,7 +116,8 @@ HWY_INLINE void Store(Vec<Wide<T>> v, T* to, Part part) {
     const auto odd = hn::And(hn::ShiftRight<16>(bits), Splat<uint32_t>(1));
     const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, Splat<uint32_t>(0x7fff)), odd));
     const auto nan = hn::RebindMask(du, hn::IsNaN(v));
-    StoreLanes(hn::TruncateTo(d16, hn::IfThenElse(nan, Splat<uint32_t>(0x7fc0), rounded)), to, part);
+    StoreLanes(hn::TruncateTo(d16, hn::IfThenElse(nan, Splat<uint32_t>(0x7fc0), rounded)), to,
+               part);
   } else {
 #if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2
     float wide[kLanes<float>];
@@ -125,7 +126,8 @@ HWY_INLINE void Store(Vec<Wide<T>> v, T* to, Part part) {
     for (int i = 0; i < kLanes<float>; ++i) narrow[i] = Narrow<Float16>(wide[i]);
     StoreLanes(LoadLanes(d16, narrow, All()), to, part);
 #else
-    StoreLanes(hn::BitCast(d16, hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag<float>>(), v)), to, part);
+    StoreLanes(hn::BitCast(d16, hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag<float>>(), v)), to,
+               part);
 #endif
   }
 }
@@ -162,7 +164,8 @@ HWY_INLINE void AddScaled(const T* from, Wide<T> factor, int64_t count, U* to) {
 template <class T>
 HWY_INLINE void PrefetchRow(const T* row, int64_t count) {
   const int64_t bytes = std::min<int64_t>(count * sizeof(T), 2048);
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + i);
+  for (int64_t i = 0; i < bytes; i += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + i);
 }
 
 // How many rows of this size to ask for ahead of their use.

@@ -133,7 +133,8 @@ void SegmentGradient(const SoftmaxCrossEntropyGradArgs& args, int64_t row, int64
   const A upstream = static_cast<const A*>(args.upstream)[row];
   const int64_t begin = segment * kSegment, size = std::min(kSegment, in.columns - begin);
   const bool active = in.Counts(row) && upstream != 0;
-  const int64_t used = active ? std::clamp<int64_t>(in.span->Columns(in.columns) - begin, 0, size) : 0;
+  const int64_t used =
+      active ? std::clamp<int64_t>(in.span->Columns(in.columns) - begin, 0, size) : 0;
   const T* scores = static_cast<const T*>(in.scores) + row * in.columns + begin;
   T* gradient = static_cast<T*>(args.gradient) + row * in.columns + begin;
   std::fill(gradient + used, gradient + size, T{});
@@ -158,8 +159,9 @@ void SegmentGradient(const SoftmaxCrossEntropyGradArgs& args, int64_t row, int64
 
 void SoftmaxCrossEntropyGrad(const Device& device, const SoftmaxCrossEntropyGradArgs& args) {
   VisitFloat(args.in.type, [&](auto t) HWY_ATTR {
-    ForSegments(device, args.in, [&](int64_t row, int64_t segment)
-                                     HWY_ATTR { SegmentGradient<decltype(t)>(args, row, segment); });
+    ForSegments(device, args.in, [&](int64_t row, int64_t segment) HWY_ATTR {
+      SegmentGradient<decltype(t)>(args, row, segment);
+    });
   });
 }
 

@@ -48,11 +48,16 @@ struct ClassCenterSample : OpDefaults {
     for (int64_t classes : call.attrs.Ints("num_classes")) {
       first_class.push_back(first_class.back() + classes);
     }
-    return {call.in[kLabels].ints(), call.in[kSeed].ints(),
-            call.in[kLabels].size(), call.attrs.Int("ignore_index"),
-            call.attrs.Int("rank"),  first_class,
-            call.attrs.Ints("num_samples"), call.out[1].size(),
-            call.out[0].ints(),      call.out[1].ints(),
+    return {call.in[kLabels].ints(),
+            call.in[kSeed].ints(),
+            call.in[kLabels].size(),
+            call.attrs.Int("ignore_index"),
+            call.attrs.Int("rank"),
+            first_class,
+            call.attrs.Ints("num_samples"),
+            call.out[1].size(),
+            call.out[0].ints(),
+            call.out[1].ints(),
             call.out[2].ints()};
   }
 

@@ -12,7 +12,8 @@ namespace manyclass::ops {
 inline Shape ExpectHardLabels(const Shape& labels, const Shape& scores) {
   ExpectAnAxis("scores", scores);
   if (!labels.ranked || !scores.ranked) return labels;
-  const Shape wanted = labels.rank() == scores.rank() ? scores.Front() + Shape{{1}} : scores.Front();
+  const Shape wanted =
+      labels.rank() == scores.rank() ? scores.Front() + Shape{{1}} : scores.Front();
   if (!Compatible(labels, wanted)) {
     Refuse("`labels` must be class ids of shape ", scores.Front(), " or ",
            scores.Front() + Shape{{1}}, " for scores of shape ", scores, ", got ", labels,

@@ -15,14 +15,10 @@ Shape InferRows(const Shapes& in) {
 }
 
 SoftmaxRows BindRows(const Call& call) {
-  return {call.in[kScores].type,
-          call.in[kScores].data,
-          call.in[kLabels].ints(),
-          static_cast<const Span*>(call.in[kSpan].data),
-          call.in[kSettings].data,
-          call.in[kLabels].size(),
-          call.in[kScores].shape.Dim(-1),
-          call.attrs.Int("ignore_index")};
+  return {call.in[kScores].type,          call.in[kScores].data,
+          call.in[kLabels].ints(),        static_cast<const Span*>(call.in[kSpan].data),
+          call.in[kSettings].data,        call.in[kLabels].size(),
+          call.in[kScores].shape.Dim(-1), call.attrs.Int("ignore_index")};
 }
 
 struct SoftmaxStats : OpDefaults {

@@ -49,8 +49,11 @@ struct UpdateRows : OpDefaults {
 
   static UpdateRowsArgs Bind(const Call& call) {
     const Buffer& table = call.in[kTable];
-    UpdateRowsArgs args = {BindSparseRows(call, table.shape.Dim(0)), RuleOf(call.attrs),
-                           call.in[kSettings].data, table.data, {}};
+    UpdateRowsArgs args = {BindSparseRows(call, table.shape.Dim(0)),
+                           RuleOf(call.attrs),
+                           call.in[kSettings].data,
+                           table.data,
+                           {}};
     for (size_t i = kTable; i < call.in.size(); ++i) {
       if (call.in[i].type != args.gradient.type) {
         Refuse("`table` and `slots` must have the type of the gradient");

@@ -78,7 +78,8 @@ struct Node {
     if (!all.contains("Wide")) return;
     const tensorflow::DataType type = all.at("T").type();
     const bool unused = all.contains("Sources") && all.at("N").i() == 0;
-    if (!unused && (type == tensorflow::DT_DOUBLE) != (all.at("Wide").type() == tensorflow::DT_DOUBLE)) {
+    if (!unused &&
+        (type == tensorflow::DT_DOUBLE) != (all.at("Wide").type() == tensorflow::DT_DOUBLE)) {
       ops::Refuse("`Wide` must be float64 for float64 inputs and float32 for others, got ",
                   tensorflow::DataTypeString(all.at("Wide").type()), " for ",
                   tensorflow::DataTypeString(type));

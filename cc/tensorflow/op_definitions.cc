@@ -105,8 +105,12 @@ REGISTER_OP("Manyclass>SoftmaxCrossEntropyGrad")
     .Output("gradient: T")
     .SetShapeFn(InferredBy("SoftmaxCrossEntropyGrad"));
 
-#define HARD_ROWS \
-  Input("probs: T").Input("labels: int64").Attr("T: " FLOATS).Attr(WIDE).Attr("ignore_index: int = -100")
+#define HARD_ROWS             \
+  Input("probs: T")           \
+      .Input("labels: int64") \
+      .Attr("T: " FLOATS)     \
+      .Attr(WIDE)             \
+      .Attr("ignore_index: int = -100")
 
 REGISTER_OP("Manyclass>CrossEntropy")
     .HARD_ROWS.Output("loss: Wide")
