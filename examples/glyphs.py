@@ -1,0 +1,104 @@
+"""Fonts as identities: each character is one, and each font takes a photo of it."""
+
+import argparse
+import collections
+import hashlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.ft2font import FT2Font
+from options import InputError
+from PIL import Image, ImageDraw, ImageFont
+from tqdm import tqdm
+
+LEAST_FONTS = 4
+SUFFIXES = (".ttf", ".otf", ".ttc")
+
+
+def code_points(text: str) -> range:
+    """An option's type: a range of Unicode code points, such as `4E00-9FA5`."""
+    try:
+        first, last = (int(end.upper().removeprefix("U+"), 16) for end in text.split("-"))
+    except ValueError:
+        first, last = 1, 0
+    if not first <= last <= sys.maxunicode:
+        raise argparse.ArgumentTypeError(f"must be a hexadecimal range like 4E00-9FA5, got {text}")
+    return range(first, last + 1)
+
+
+def bundled_fonts() -> list[Path]:
+    """The DejaVu and STIX text fonts that come with matplotlib."""
+    folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
+    fonts = [*folder.glob("DejaVu*.ttf"), *folder.glob("STIXGeneral*.ttf")]
+    return sorted(font for font in fonts if "Display" not in font.name)
+
+
+def find_fonts(paths: Sequence[Path]) -> list[Path]:
+    """The files among `paths`, and the fonts at any depth in the folders among them."""
+    fonts = set()
+    for path in paths:
+        found = [file for file in path.rglob("[!.]*") if file.suffix.lower() in SUFFIXES]
+        if not found and not path.is_file():
+            raise InputError(f"{path} is neither a font nor a folder with {', '.join(SUFFIXES)}.")
+        fonts.update(font.resolve() for font in found or [path])
+    return sorted(fonts)
+
+
+def _characters(font: Path) -> set[int]:
+    try:
+        return set(FT2Font(str(font)).get_charmap())
+    except RuntimeError as error:
+        raise InputError(f"{font} is not a font that FreeType can read: {error}") from None
+
+
+def _draw(face: ImageFont.FreeTypeFont, character: str, size: int) -> np.ndarray:
+    """The character in white on black, with its ink centred."""
+    canvas = Image.new("L", (3 * size, 3 * size))
+    ImageDraw.Draw(canvas).text((size, size), character, 255, face)
+    left, top, right, bottom = canvas.getbbox() or (0, 0, 0, 0)
+    x, y = (left + right - size) // 2, (top + bottom - size) // 2
+    return np.asarray(canvas.crop((x, y, x + size, y + size)))
+
+
+def _render(fonts: Sequence[Path], wanted: range, size: int) -> tuple[np.ndarray, np.ndarray]:
+    coverage = {font: _characters(font) for font in fonts}
+    counts = collections.Counter(code for codes in coverage.values() for code in codes)
+    codes = sorted(code for code, n in counts.items() if n >= LEAST_FONTS and code in wanted)
+    faces = {
+        font: ImageFont.truetype(font, round(0.85 * size), layout_engine=ImageFont.Layout.BASIC)
+        for font in fonts
+    }
+    identities, seen = [], set()
+    for code in tqdm(codes, "Drawing", unit=" characters", leave=False):
+        drawn = [_draw(faces[font], chr(code), size) for font in fonts if code in coverage[font]]
+        photos = {photo.tobytes(): photo for photo in drawn if photo.any()}
+        # A twin of an earlier character, as Greek Alpha is of A, is no identity of its own.
+        twin = 2 * len(seen.intersection(photos)) >= len(photos)
+        if len(photos) >= LEAST_FONTS and not twin:
+            identities.append(list(photos.values()))
+            seen.update(photos)
+    if not identities:
+        raise InputError(
+            f"No character is drawn differently by {LEAST_FONTS} of the {len(fonts)} fonts. "
+            "Give more fonts, or a wider range of characters."
+        )
+    labels = np.repeat(np.arange(len(identities)), [len(photos) for photos in identities])
+    return np.concatenate(identities)[..., None], labels
+
+
+def load_glyphs(
+    fonts: Sequence[Path], wanted: range, size: int, cache: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 images `[N, size, size, 1]` and their labels, drawn once and then kept in `cache`."""
+    recipe = [(str(font), font.stat().st_mtime_ns) for font in fonts], wanted, size
+    path = cache / f"glyphs-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}.npz"
+    if not path.exists():
+        images, labels = _render(fonts, wanted, size)
+        unfinished = path.with_suffix(".part.npz")
+        np.savez(unfinished, images=images, labels=labels)
+        unfinished.replace(path)
+    with np.load(path) as arrays:
+        return arrays["images"], arrays["labels"]

@@ -1,0 +1,32 @@
+"""What the examples' command lines share."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+
+
+class InputError(Exception):
+    """A problem with the user's files, which needs no traceback."""
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the program with a one-line message if a file cannot be used."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+def positive(text: str) -> int:
+    """An option's type: an integer from 1."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def fraction(text: str) -> float:
+    """An option's type: a number from 0 to 1."""
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text}")
+    return float(text)

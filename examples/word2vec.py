@@ -1,0 +1,123 @@
+"""Trains skip-gram word vectors with NCE on a text file, and saves them in word2vec's text format.
+
+python examples/word2vec.py book.txt --neighbours king water
+"""
+
+import argparse
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import keras
+import numpy as np
+from corpus import add_corpus_options, read_corpus, split_words
+from options import fraction, plain_errors, positive
+
+import keras_layers
+
+PADDING = -100
+NOISE_POWER = 0.75
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_corpus_options(parser)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("out/vectors.txt"))
+    add("--dim", type=positive, default=100)
+    add("--window", type=positive, default=5, help="the most context words on each side")
+    add("--negatives", type=positive, default=15, help="for each word and its whole context")
+    add("--subsample", type=fraction, default=1e-4, help="thins words more frequent; 0 keeps all")
+    add("--epochs", type=positive, default=5)
+    add("--batch-size", type=positive, default=1024)
+    add("--neighbours", nargs="+", metavar="WORD", help="print the words nearest to these")
+    add("--seed", type=int, default=0)
+    return parser.parse_args(argv)
+
+
+def keep_probabilities(counts: np.ndarray, subsample: float) -> np.ndarray:
+    """word2vec's rule for thinning frequent words."""
+    ratio = (subsample or 1) * counts.sum() / counts
+    return np.minimum(np.sqrt(ratio) + ratio, 1)
+
+
+def skip_grams(
+    ids: np.ndarray, keep: np.ndarray, window: int, batch_size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Shuffled words `[B]` and contexts `[B, 2 * window]` without end, thinned anew at each pass.
+
+    Each word's window has a random width, so near words count more. The rest is padding.
+    """
+    offsets = np.delete(np.arange(-window, window + 1), window)
+    while True:
+        kept = ids[np.random.random(len(ids)) < keep[ids]]
+        padded = np.pad(kept, window, constant_values=PADDING)
+        order = window + np.random.permutation(len(kept))
+        for start in range(0, len(order), batch_size):
+            places = order[start : start + batch_size]
+            inside = abs(offsets) <= np.random.randint(1, window + 1, (len(places), 1))
+            yield padded[places], np.where(inside, padded[places[:, None] + offsets], PADDING)
+
+
+def train(args: argparse.Namespace, ids: np.ndarray) -> np.ndarray:
+    """Returns a vector for each id."""
+    counts = np.bincount(ids)
+    keep = keep_probabilities(counts, args.subsample)
+    noise = counts**NOISE_POWER / np.sum(counts**NOISE_POWER)
+    steps = math.ceil(counts @ keep / args.batch_size)
+
+    embedding = keras.layers.Embedding(len(counts), args.dim)
+    backbone = keras.Sequential([keras.Input([], dtype="int32"), embedding])
+    head = keras_layers.NCE(
+        len(counts),
+        args.negatives,
+        noise=noise,
+        activation="exp",
+        embedding_dim=args.dim,
+        table_initializer="zeros",
+    )
+    # With the words' frequencies in the bias from the start, the vectors need not learn them.
+    head.bias.assign(np.log((args.window + 1) * noise))
+    model = keras_layers.EmbeddingModel(backbone, head)
+    # The loss is a mean, and word2vec's rate of 0.025 is for each example.
+    rate = keras.optimizers.schedules.PolynomialDecay(0.025 * args.batch_size, args.epochs * steps)
+    model.compile(keras.optimizers.SGD(rate), metrics=[])
+    batches = skip_grams(ids, keep, args.window, args.batch_size)
+    model.fit(batches, steps_per_epoch=steps, epochs=args.epochs, shuffle=False)
+    return embedding.embeddings.numpy()
+
+
+def save_vectors(words: list[str], vectors: np.ndarray, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        print(*vectors.shape, file=file)
+        for word, vector in zip(words, vectors.tolist(), strict=True):
+            print(word, " ".join(f"{value:.5g}" for value in vector), file=file)
+
+
+def print_neighbours(words: list[str], vectors: np.ndarray, queries: list[str]) -> None:
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    for query in queries:
+        if query in words:
+            nearest = np.argsort(-unit @ unit[words.index(query)])[1:9]
+            print(f"{query}: {' '.join(words[i] for i in nearest)}")
+        else:
+            print(f"{query}: not in the vocabulary")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    keras.utils.set_random_seed(args.seed)
+    with plain_errors():
+        words, ids = read_corpus(args.text, args.encoding, args.min_count)
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        args.out.open("a").close()  # Fails now rather than after training.
+    print(f"{len(ids):,} tokens, {len(words):,} words in the vocabulary")
+    vectors = train(args, ids[ids >= 0])
+    save_vectors(words, vectors, args.out)
+    common = words[len(words) // 100 :][:8]
+    print_neighbours(words, vectors, split_words(" ".join(args.neighbours or common)))
+    print(f"Wrote {args.out}")
+
+
+if __name__ == "__main__":
+    main()
