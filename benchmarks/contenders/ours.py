@@ -1,0 +1,104 @@
+"""manyclass, through its public API."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import keras_layers
+import tf_ops
+from benchmarks import inputs
+from benchmarks.clock import Clock
+from benchmarks.contenders.graph import time_function, time_gradients, time_training
+
+VERSION = f"manyclass on {tf_ops.build_info()['simd']}"
+
+
+def embedding_model(dim: int, classes: int, rate: float) -> keras.Model:
+    """Partial FC behind a backbone that costs nothing, yet needs the embeddings' gradient."""
+    backbone = keras.Sequential([keras.Input([dim]), keras.layers.LayerNormalization()])
+    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim)
+    return keras_layers.EmbeddingModel(backbone, head)
+
+
+def dataset(batch: int, dim: int, classes: int, steps: int) -> tf.data.Dataset:
+    """`steps` batches of embeddings and labels."""
+    examples = inputs.normal(steps * batch, dim), inputs.labels(steps * batch, classes)
+    return tf.data.Dataset.from_tensor_slices(examples).batch(batch, drop_remainder=True)
+
+
+class TickEachStep(keras.callbacks.Callback):
+    """Lets a clock time `fit`, from the end of one step to the end of the next, and stop it."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self._clock = clock
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._clock.start()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.model.stop_training = not self._clock.tick()
+
+
+def _time_fit(
+    clock: Clock, xla: bool, optimizer: Any, batch: int, dim: int, classes: int, rate: float
+) -> None:
+    model = embedding_model(dim, classes, rate)
+    model.compile(optimizer, jit_compile=xla)
+    data = dataset(batch, dim, classes, 16).cache().repeat()
+    model.fit(data, steps_per_epoch=10**9, callbacks=[TickEachStep(clock)], verbose=0)
+
+
+def _time_head(clock: Clock, xla: bool, head: Any, optimizer: Any, *sizes: int) -> None:
+    def losses(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return head([x, labels], training=True)
+
+    time_training(clock, xla, losses, head.trainable_weights, optimizer, sizes)
+
+
+def partial_fc(clock: Clock, xla: bool, batch: int, dim: int, classes: int, rate: float) -> None:
+    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim)
+    optimizer = keras_layers.LazySGD(inputs.LEARNING_RATE, inputs.MOMENTUM)
+    _time_head(clock, xla, head, optimizer, batch, dim, classes)
+
+
+def fit_with_sgd(clock: Clock, xla: bool, **sizes: Any) -> None:
+    _time_fit(clock, xla, keras.optimizers.SGD(inputs.LEARNING_RATE, inputs.MOMENTUM), **sizes)
+
+
+def fit_with_adamw(clock: Clock, xla: bool, classes: int, samples: int, **sizes: int) -> None:
+    _time_fit(
+        clock, xla, keras.optimizers.AdamW(), classes=classes, rate=samples / classes, **sizes
+    )
+
+
+def nce(clock: Clock, xla: bool, batch: int, dim: int, classes: int, negatives: int) -> None:
+    head = keras_layers.NCE(classes, negatives, embedding_dim=dim)
+    _time_head(clock, xla, head, keras_layers.LazySGD(inputs.LEARNING_RATE), batch, dim, classes)
+
+
+def sampler(clock: Clock, xla: bool, batch: int, classes: int, samples: int) -> None:
+    def sample(labels: tf.Tensor) -> Any:
+        return tf_ops.class_center_sample(labels, classes, samples)
+
+    time_function(clock, xla, sample, inputs.labels(batch, classes))
+
+
+def softmax(clock: Clock, xla: bool, batch: int, classes: int) -> None:
+    arrays = inputs.normal(batch, classes), inputs.labels(batch, classes)
+    time_gradients(clock, xla, tf_ops.softmax_cross_entropy, *arrays)
+
+
+def kth_value(clock: Clock, xla: bool, k: int, axis: int, **matrix: Any) -> None:
+    time_function(clock, xla, lambda x: tf_ops.kth_value(x, k, axis), inputs.rows(**matrix))
+
+
+def linear(clock: Clock, xla: bool, **sizes: int) -> None:
+    time_gradients(clock, xla, tf_ops.linear_cross_entropy, *inputs.linear_problem(**sizes))
+
+
+def alias_table(clock: Clock, xla: bool, classes: int) -> None:
+    counts = np.random.default_rng(0).zipf(1.5, classes).astype(np.float64)
+    clock.repeat(lambda: tf_ops.NoiseDistribution(classes, counts, power=0.75))

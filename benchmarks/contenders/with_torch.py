@@ -1,0 +1,124 @@
+"""The PyTorch peers, and the floors that memory bandwidth sets."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from benchmarks import inputs
+from benchmarks.clock import Clock
+
+VERSION = f"PyTorch {torch.__version__}"
+
+torch.set_flush_denormal(True)  # As TensorFlow does. A sharp softmax is full of them.
+
+
+def _table(classes: int, dim: int) -> torch.Tensor:
+    return torch.empty(classes, dim).normal_(std=inputs.TABLE_DEVIATION)
+
+
+def _sample(labels: torch.Tensor, classes: int, samples: int) -> tuple[torch.Tensor, torch.Tensor]:
+    keys = torch.rand(classes)
+    keys[labels] = 2
+    sampled = keys.topk(samples, sorted=False).indices.sort().values
+    return torch.searchsorted(sampled, labels), sampled
+
+
+def _arcface(x: torch.Tensor, centers: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    cosines = functional.linear(functional.normalize(x), functional.normalize(centers))
+    own = torch.arange(len(labels)), labels
+    angles = cosines[own].clamp(-0.999999, 0.999999).acos()
+    cosines[own] = (angles + inputs.ARCFACE_MARGIN).cos()
+    return functional.cross_entropy(cosines.mul_(inputs.ARCFACE_SCALE), labels)
+
+
+def partial_fc_by_rows(clock: Clock, batch: int, dim: int, classes: int, rate: float) -> None:
+    table, velocity = _table(classes, dim), torch.zeros(classes, dim)
+    batches = inputs.batches(torch.from_numpy, batch, dim, classes)
+
+    def step() -> None:
+        x, labels = next(batches)
+        remapped, sampled = _sample(labels, classes, math.ceil(rate * classes))
+        centers = table.index_select(0, sampled).requires_grad_()
+        loss = _arcface(x.requires_grad_(), centers, remapped)
+        _, gradient = torch.autograd.grad(loss, [x, centers])
+        gradient.add_(velocity.index_select(0, sampled), alpha=inputs.MOMENTUM)
+        velocity.index_copy_(0, sampled, gradient)
+        table.index_copy_(0, sampled, centers.detach().sub_(gradient, alpha=inputs.LEARNING_RATE))
+
+    clock.repeat(step)
+
+
+def partial_fc_dense(clock: Clock, batch: int, dim: int, classes: int, rate: float) -> None:
+    table = _table(classes, dim).requires_grad_()
+    optimizer = torch.optim.SGD([table], inputs.LEARNING_RATE, inputs.MOMENTUM)
+    batches = inputs.batches(torch.from_numpy, batch, dim, classes)
+
+    def step() -> None:
+        x, labels = next(batches)
+        remapped, sampled = _sample(labels, classes, math.ceil(rate * classes))
+        _arcface(x.requires_grad_(), table.index_select(0, sampled), remapped).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    clock.repeat(step)
+
+
+def sampler(clock: Clock, batch: int, classes: int, samples: int) -> None:
+    labels = torch.from_numpy(inputs.labels(batch, classes))
+    clock.repeat(lambda: _sample(labels, classes, samples))
+
+
+def softmax(clock: Clock, batch: int, classes: int) -> None:
+    logits = torch.from_numpy(inputs.normal(batch, classes)).requires_grad_()
+    labels = torch.from_numpy(inputs.labels(batch, classes))
+    clock.repeat(lambda: torch.autograd.grad(functional.cross_entropy(logits, labels), logits))
+
+
+def kth_value(clock: Clock, shape: list[int], k: int, axis: int) -> None:
+    x = torch.from_numpy(inputs.rows(shape))
+    clock.repeat(lambda: torch.kthvalue(x, k, axis))
+
+
+def nce(clock: Clock, batch: int, dim: int, classes: int, negatives: int) -> None:
+    table, bias = _table(classes, dim).requires_grad_(), torch.zeros(classes, 1).requires_grad_()
+    optimizer = torch.optim.SGD([table, bias], inputs.LEARNING_RATE)
+    batches = inputs.batches(torch.from_numpy, batch, dim, classes)
+    signs = torch.tensor([-1.0] + [1.0] * negatives)
+
+    def step() -> None:
+        x, labels = next(batches)
+        ids = torch.cat([labels[:, None], torch.randint(classes, (batch, negatives))], 1)
+        rows, biases = (functional.embedding(ids, each, sparse=True) for each in (table, bias))
+        scores = torch.baddbmm(biases, rows, x.requires_grad_()[:, :, None])[:, :, 0]
+        odds = functional.logsigmoid(scores) - math.log(negatives / classes)
+        functional.softplus(signs * odds).sum(1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    clock.repeat(step)
+
+
+def linear(clock: Clock, batch: int, dim: int, classes: int, chunked: bool = False) -> None:
+    x, table, labels = map(torch.from_numpy, inputs.linear_problem(batch, dim, classes))
+    sources = [x.requires_grad_(), table.requires_grad_()]
+    options = torch.nn.LinearCrossEntropyOptions() if chunked else None
+
+    def step() -> object:
+        loss = functional.linear_cross_entropy(x, table, labels, options=options)
+        return torch.autograd.grad(loss, sources)
+
+    clock.repeat(step)
+
+
+def linear_chunked(clock: Clock, **sizes: int) -> None:
+    linear(clock, **sizes, chunked=True)
+
+
+def read(clock: Clock, shape: list[int], k: int, axis: int) -> None:
+    clock.repeat(torch.from_numpy(inputs.rows(shape)).sum)
+
+
+def read_and_write(clock: Clock, batch: int, classes: int) -> None:
+    source, target = torch.from_numpy(inputs.normal(batch, classes)), torch.zeros(batch, classes)
+    clock.repeat(lambda: torch.neg(source, out=target))

@@ -1,0 +1,65 @@
+"""Sends jobs to workers, each under the Python that has its library."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+PEERS_MODULES = ("with_torch", "with_paddle")
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0))
+
+
+class Launcher(contextlib.ExitStack):
+    """A context that keeps one idle worker for each module it has used.
+
+    Args:
+        log: The file that takes the workers' output.
+        seconds: How long a fast step is timed for.
+        peers_python: The interpreter that has PyTorch and Paddle.
+    """
+
+    def __init__(self, log: Path, seconds: float = 1.0, peers_python: Path | None = None) -> None:
+        super().__init__()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self._log = self.enter_context(log.open("w"))
+        self._seconds = seconds
+        self._peers_python = peers_python
+        self._workers: dict[str, subprocess.Popen[str]] = {}
+
+    def run(self, module: str, function: str, **arguments: Any) -> dict[str, Any]:
+        """Runs `benchmarks.contenders.<module>.<function>`. A failed result holds `"error"`."""
+        if module not in self._workers:
+            self._workers[module] = self._start(module)
+        worker = self._workers[module]
+        job = {"function": function, "arguments": arguments, "seconds": self._seconds}
+        print(json.dumps(job), file=worker.stdin, flush=True)
+        if not (line := worker.stdout.readline()):
+            raise SystemExit(f"The worker for {module} did not start. See {self._log.name}.")
+        return json.loads(line)
+
+    def _start(self, module: str) -> subprocess.Popen[str]:
+        python = self._peers_python if module in PEERS_MODULES else Path(sys.executable)
+        if python is None or not python.exists():
+            raise SystemExit(
+                f"There is no {python}. Run `make bench`, which installs PyTorch and Paddle, or "
+                "give --peers-python, or leave them out with --only."
+            )
+        settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores())}
+        worker = subprocess.Popen(
+            [python.absolute(), "-m", "benchmarks.worker", module],
+            cwd=ROOT,
+            env=os.environ | settings,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        return self.enter_context(worker)
