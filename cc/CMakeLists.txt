@@ -3,7 +3,7 @@ project(manyclass LANGUAGES CXX)
 
 set(MANYCLASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc 12 or 13 is found")
 option(MANYCLASS_WERROR "Treat warnings as errors" OFF)
-option(MANYCLASS_EMULATE_CUDA "For tests: run the CUDA kernels on the host in place of the CPU ones" OFF)
+option(MANYCLASS_EMULATE_CUDA "For tests: add manyclass_emulated, which runs the CUDA kernels on the host" OFF)
 
 set(CMAKE_CXX_STANDARD 17)  # TensorFlow's absl does not link under C++20.
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -39,31 +39,43 @@ target_compile_options(manyclass_bridge PRIVATE ${TF_DEFINITIONS} -DNDEBUG -O1)
 target_compile_definitions(manyclass_bridge PRIVATE MC_WITH_GPU=$<BOOL:${MANYCLASS_WITH_CUDA}>)
 target_link_libraries(manyclass_bridge PRIVATE manyclass_flags)
 
-file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc)
-add_library(manyclass MODULE ${op_sources} tensorflow/build_info.cc)
-set_target_properties(manyclass PROPERTIES PREFIX "_")
-target_compile_options(manyclass PRIVATE -O1)
-target_compile_definitions(manyclass PRIVATE
-  MC_WITH_CPU=1
-  MC_WITH_CUDA=$<OR:$<BOOL:${MANYCLASS_WITH_CUDA}>,$<BOOL:${MANYCLASS_EMULATE_CUDA}>>
-  MC_EMULATE_CUDA=$<BOOL:${MANYCLASS_EMULATE_CUDA}>)
-target_link_libraries(manyclass PRIVATE manyclass_flags manyclass_cpu manyclass_bridge)
-if(MANYCLASS_WITH_CUDA OR MANYCLASS_EMULATE_CUDA)
-  add_subdirectory(cuda)
-  # The CUDA runtime must come before TensorFlow, whose stubs would take its calls otherwise.
-  target_link_libraries(manyclass PRIVATE manyclass_cuda)
-endif()
 if(MANYCLASS_WITH_CUDA)
-  target_link_libraries(manyclass PRIVATE CUDA::cudart_static)
+  add_subdirectory(cuda)
 endif()
-target_link_directories(manyclass PRIVATE ${TF_DIR})
-target_link_libraries(manyclass PRIVATE -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
-target_link_options(manyclass PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
-set_target_properties(manyclass PROPERTIES SKIP_BUILD_RPATH ON)  # TensorFlow is loaded first.
+if(MANYCLASS_EMULATE_CUDA)
+  add_subdirectory(../tests/native/emulation emulation EXCLUDE_FROM_ALL)
+endif()
 
-# Python reads this before it loads the library, which another TensorFlow could not link.
-file(CONFIGURE OUTPUT _manyclass.json CONTENT
-  [[{"tensorflow": "@TF_VERSION@", "cuda_architectures": "@MANYCLASS_ARCHITECTURES@"}
-]])
+# Builds `folder`/_manyclass.so, and beside it the description that Python reads before it loads a
+# library that another TensorFlow could not link. The other arguments are the CUDA kernels, if any.
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc)
+function(add_op_library target folder architectures)
+  add_library(${target} MODULE ${op_sources} tensorflow/build_info.cc)
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" OUTPUT_NAME _manyclass LIBRARY_OUTPUT_DIRECTORY ${folder}
+    SKIP_BUILD_RPATH ON)  # TensorFlow is loaded first.
+  target_compile_options(${target} PRIVATE -O1)
+  target_compile_definitions(${target} PRIVATE MC_WITH_CPU=1 "MC_WITH_CUDA=$<BOOL:${ARGN}>")
+  target_link_directories(${target} PRIVATE ${TF_DIR})
+  # The CUDA runtime must come before TensorFlow, whose stubs would take its calls otherwise.
+  target_link_libraries(${target} PRIVATE manyclass_flags manyclass_cpu manyclass_bridge ${ARGN}
+    -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
+  target_link_options(${target} PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
+  file(CONFIGURE OUTPUT ${folder}/_manyclass.json CONTENT
+    "{\"tensorflow\": \"${TF_VERSION}\", \"cuda_architectures\": \"${architectures}\"}\n")
+endfunction()
+
+if(MANYCLASS_WITH_CUDA)
+  add_op_library(manyclass ${PROJECT_BINARY_DIR} "${MANYCLASS_ARCHITECTURES}"
+    manyclass_cuda CUDA::cudart_static)
+else()
+  add_op_library(manyclass ${PROJECT_BINARY_DIR} "")
+endif()
 install(TARGETS manyclass DESTINATION tf_ops)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_manyclass.json DESTINATION tf_ops)
+install(FILES ${PROJECT_BINARY_DIR}/_manyclass.json DESTINATION tf_ops)
+
+if(MANYCLASS_EMULATE_CUDA)
+  add_op_library(manyclass_emulated ${PROJECT_BINARY_DIR}/emulated "" manyclass_emulation)
+  target_compile_definitions(manyclass_emulated PRIVATE MC_EMULATE_CUDA=1)
+  set_target_properties(manyclass_emulated PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()

@@ -1,19 +1,28 @@
 # Decides on CUDA from MANYCLASS_CUDA. Sets MANYCLASS_WITH_CUDA and MANYCLASS_ARCHITECTURES, and
-# MANYCLASS_GENCODE unless the user chose the architectures with CMAKE_CUDA_ARCHITECTURES.
+# MANYCLASS_GENCODE unless the user chose the architectures with CUDAARCHS or
+# CMAKE_CUDA_ARCHITECTURES.
 set(MANYCLASS_WITH_CUDA OFF)
 set(MANYCLASS_ARCHITECTURES "")
 set(MANYCLASS_GENCODE "")
-if(MANYCLASS_CUDA AND NOT MANYCLASS_EMULATE_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF CACHE STRING "OFF stands for sm_75 to sm_90, and PTX")
+if(MANYCLASS_CUDA)
+  if(NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES OFF CACHE STRING "OFF stands for sm_75 to sm_90, and PTX")
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
     enable_language(CUDA)
+  else()
+    unset(CMAKE_CUDA_COMPILER CACHE)  # So that the next configuration looks again.
   endif()
   if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^1[23][.]")
     find_package(CUDAToolkit REQUIRED)
     set(MANYCLASS_WITH_CUDA ON)
-    if(CMAKE_CUDA_ARCHITECTURES)
+    if(CMAKE_CUDA_ARCHITECTURES MATCHES "^(native|all|all-major)$")
+      string(MAKE_C_IDENTIFIER ${CMAKE_CUDA_ARCHITECTURES} alias)
+      string(TOUPPER ${alias} alias)
+      list(JOIN CMAKE_CUDA_ARCHITECTURES_${alias} " " MANYCLASS_ARCHITECTURES)
+    elseif(CMAKE_CUDA_ARCHITECTURES)
       list(JOIN CMAKE_CUDA_ARCHITECTURES " " MANYCLASS_ARCHITECTURES)
     else()
       # No kernel needs anything newer than compute_75, so one PTX serves every architecture. CMake's

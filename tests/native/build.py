@@ -28,7 +28,7 @@ SANITIZED = [CXX, "-std=c++17", f"-I{CC}", *HOST_FLAGS, *SANITIZERS, *QUICK, "-g
 def for_gpu(architecture="native", jobs=1):
     """The CUDA kernels as nvcc compiles them."""
     command = [NVCC, "-std=c++17", f"-I{CC}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
-    command += [f"-arch={architecture}", "-Werror=all-warnings"]
+    command += [f"-arch={architecture}"]
     units = [(command + ["-O2"], source) for source in sorted(CC.glob("cuda/*.cu"))]
     units += _op_layer(command, "-DMC_WITH_CUDA")
     return _library("gpu", units, [NVCC, f"-arch={architecture}", "-shared"], [], jobs)

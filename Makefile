@@ -1,0 +1,87 @@
+# Each target sets up what it needs: .venv, the CMake folder, and the library in tf_ops/.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+MANYCLASS_CUDA ?= AUTO
+MANYCLASS_WERROR ?= OFF
+# sm_75 and its PTX, which newer GPUs compile when they load it. `pip install .` builds them all.
+CUDAARCHS ?= 75
+
+BUILD := build/cmake
+PYTEST := .venv/bin/python -m pytest -n $(JOBS) --maxprocesses=4 --dist=worksteal
+EMULATED_TESTS := tests/ops $(wildcard tests/keras/test_xla.py)
+NATIVE_SOURCES = $(shell find cc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CMAKE_OPTIONS := -DMANYCLASS_CUDA=$(MANYCLASS_CUDA) -DMANYCLASS_WERROR=$(MANYCLASS_WERROR) \
+  -DMANYCLASS_EMULATE_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$(CUDAARCHS)"
+
+.PHONY: help library demo test test-host test-emulated test-slow test-install bench lint format \
+  clean FORCE
+.NOTPARALLEL:
+
+help:  ## List the targets.
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+library: $(BUILD)/configured  ## Build the native library and install it in tf_ops/.
+	.venv/bin/cmake --build $(BUILD) --parallel $(JOBS)
+	.venv/bin/cmake --install $(BUILD) --prefix .
+
+demo: library .venv/group-examples  ## Train Partial FC on glyphs. Options go in ARGS.
+	.venv/bin/python examples/identities.py $(ARGS)
+
+test: test-host test-emulated  ## Run test-host and test-emulated.
+
+test-host: library .venv/group-test  ## Run all but the slow tests.
+	$(PYTEST) $(ARGS)
+
+test-emulated: $(BUILD)/configured .venv/group-test  ## Run the op and XLA tests on emulated CUDA.
+	.venv/bin/cmake --build $(BUILD) --parallel $(JOBS) --target manyclass_emulated
+	CUDA_VISIBLE_DEVICES= MANYCLASS_LIBRARY_DIR="$(CURDIR)/$(BUILD)/emulated" \
+	  $(PYTEST) -m 'not large and not slow' $(EMULATED_TESTS)
+
+test-slow: library .venv/group-test  ## Run the tests that need minutes or many gigabytes.
+	.venv/bin/python -m pytest -m slow $(ARGS)
+
+test-install: .venv/group-test  ## Install a wheel, an sdist and a git URL, and train with each.
+	.venv/bin/python tests/install/check.py $(ARGS)
+
+bench: library .venv/group-examples .venv-peers/installed  ## Time the ops beside their peers.
+	.venv/bin/python -m benchmarks $(ARGS)
+
+lint: .venv/group-lint  ## Check style and types.
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	@.venv/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/group-lint  ## Format all sources in place.
+	.venv/bin/ruff format .
+	@.venv/bin/clang-format -i $(NATIVE_SOURCES)
+
+clean:  ## Remove what was built, but keep the environments.
+	rm -rf build dist tf_ops/_manyclass.*
+
+# The .pth file makes the checkout importable. Dependency groups need pip 25.1.
+.venv/created:
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	pwd > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/manyclass.pth"
+	touch $@
+
+.venv/group-%: pyproject.toml .venv/created
+	.venv/bin/python -m pip install --quiet --group $*
+	touch $@
+
+.venv-peers/installed: benchmarks/requirements-peers.txt
+	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# This file changes only when the options do.
+$(BUILD)/options: FORCE
+	@mkdir -p $(@D)
+	@echo '$(CMAKE_OPTIONS)' | cmp -s - $@ || echo '$(CMAKE_OPTIONS)' > $@
+
+$(BUILD)/configured: $(BUILD)/options .venv/group-build
+	.venv/bin/cmake -S cc -B $(BUILD) -G Ninja "-DCMAKE_MAKE_PROGRAM=$(CURDIR)/.venv/bin/ninja" \
+	  "-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python" $(CMAKE_OPTIONS)
+	touch $@
