@@ -213,7 +213,9 @@ class Bench:
                 target = f"{BANDWIDTH_TARGET:.0%} of copy, at {share:.0%}"
             else:
                 met, target = theirs / ours >= work.speedup_target, f"{work.speedup_target}x"
-            verdict = "WRONG RESULT" if not agrees else "met" if met else "missed"
+            verdict = "not judged" if self.emulated else "met" if met else "missed"
+            if not agrees:
+                verdict = "WRONG RESULT"
             figures = f"{ours * 1e3:9.3f}{theirs * 1e3:10.3f}{theirs / ours:9.1f}x"
             print(f"{work.name:<52}{figures}  {target}: {verdict}", flush=True)
         return all_agree
