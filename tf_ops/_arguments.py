@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,17 @@ def check_dtype(name: str, dtype: tf.DType, allowed: Sequence[tf.DType]) -> None
         raise ValueError(f"`{name}` must have one of the types {names}, got {dtype.name}.")
 
 
+def converted(name: str, value: Any, hint: tf.DType | None = None) -> tf.Tensor:
+    try:
+        return tf.convert_to_tensor(value, dtype_hint=hint)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be a dense tensor or convert to one, got {reprlib.repr(value)}."
+        ) from error
+
+
 def as_tensor(name: str, value: Any, allowed: Sequence[tf.DType] = FLOATS) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value)
+    tensor = converted(name, value)
     if isinstance(value, list | tuple) and tensor.shape.num_elements() == 0:
         return tf.cast(tensor, allowed[-1])  # An empty list has no type of its own.
     check_dtype(name, tensor.dtype, allowed)
@@ -74,7 +84,7 @@ def as_seed(seed: Any) -> tf.Tensor:
     """Two int64 words: fresh ones for None, and `[s, 0]` for a plain integer."""
     if seed is None:
         return tf.random.uniform([2], maxval=INT64_MAX, dtype=tf.int64)
-    words = as_ids("seed", seed)
+    words = tf.cast(as_tensor("seed", seed, (tf.uint32, tf.uint64, *INTEGERS)), tf.int64)
     return tf.stack([words, 0]) if words.shape.rank == 0 else words
 
 

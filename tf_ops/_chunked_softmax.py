@@ -81,6 +81,7 @@ def chunked_losses(scores: Scores, labels: tf.Tensor, softmax: Softmax, shard: S
         return span_of(shard.first + start, shard.first + shard.count, shard.num_classes)
 
     fixed = scores.with_inputs([tf.stop_gradient(x) for x in scores.inputs])
+    fixed = fixed.only_rows(tf.not_equal(labels, softmax.ignore_index))
     reference = shard.own_scores(fixed, labels)
 
     def add_stats(stats: tf.Tensor, start: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
@@ -125,5 +126,5 @@ def chunked_losses(scores: Scores, labels: tf.Tensor, softmax: Softmax, shard: S
     def with_gradients(loss: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, Any]:
         return tf.identity(loss), gradients
 
-    sources = [*scores.inputs, *(w.source for w in scores.weights)]
+    sources = [*scores.inputs, *(w.gradient_target() for w in scores.weights)]
     return losses._replace(loss=with_gradients(tf.stop_gradient(losses.loss), *sources))

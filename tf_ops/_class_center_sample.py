@@ -74,13 +74,18 @@ def class_center_sample(
     >>> remapped.numpy().tolist(), sampled.numpy()[:2].tolist(), len(sampled)
     ([1, 0, 1], [2, 7], 4)
     """
+    has_type = hasattr(labels, "dtype")
     labels = as_tensor("labels", labels, INTEGERS)
     least = 0 if np.ndim(num_classes) else 1  # Of several ranks, some may own nothing.
     classes = _per_rank("num_classes", num_classes, 1, least)
+    if not classes:
+        raise ValueError("`num_classes` must have an entry for each rank, got an empty list.")
     samples = _per_rank("num_samples", num_samples, len(classes), least)
     rank = as_int("rank", rank, 0, len(classes) - 1)
     if sum(classes) - 1 > labels.dtype.max:
-        raise ValueError(f"`labels` must be int64 for {sum(classes)} classes, got int32.")
+        if has_type and labels.dtype == tf.int32:
+            raise ValueError(f"`labels` must be int64 for {sum(classes)} classes, got int32.")
+        labels = tf.cast(labels, tf.int64)
     sample = padded_sample(
         tf.cast(labels, tf.int64),
         classes,

@@ -33,6 +33,13 @@ class Table:
     def dense_shape(self) -> tf.Tensor:
         return shape_of_source(self.source)
 
+    def gradient_target(self) -> tf.Tensor:
+        """What to pass to a `tf.custom_gradient` function that gives the table a dense gradient."""
+        if self.source.dtype == tf.resource and _internals.in_xla():
+            # The handle would reach a backward function twice, which XLA refuses.
+            return tf.raw_ops.ReadVariableOp(resource=self.source, dtype=self.dtype)
+        return self.source
+
     def read(
         self, ids: tf.Tensor, dtype: tf.DType, normalize: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -70,10 +77,10 @@ def usable_ids(ids: tf.Tensor, size: Any, wanted: Any = True) -> tf.Tensor:
 def sparse_gradient(source: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:
     """The gradient of a table from that of its rows, whose leading shape is that of `ids`."""
     shape = shape_of_source(source)
+    flat = tf.reshape(ids, [-1])  # Always: a backward function cannot return a forward tensor.
     if ids.shape.rank != 1:
-        ids = tf.reshape(ids, [-1])
-        rows = tf.reshape(rows, tf.concat([tf.shape(ids, tf.int64), shape[1:]], 0))
-    return tf.IndexedSlices(rows, ids, shape)
+        rows = tf.reshape(rows, tf.concat([tf.shape(flat, tf.int64), shape[1:]], 0))
+    return tf.IndexedSlices(rows, flat, shape)
 
 
 def rows_gradient(

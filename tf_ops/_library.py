@@ -12,8 +12,13 @@ import tensorflow as tf
 # Tests point this at a build whose kernels are the CUDA ones, emulated.
 _FOLDER = Path(os.environ.get("MANYCLASS_LIBRARY_DIR", Path(__file__).parent))
 _PATH = str(_FOLDER / "_manyclass.so")
-_BUILT = json.loads((_FOLDER / "_manyclass.json").read_text())
 
+if not os.path.exists(_PATH):
+    raise ImportError(
+        f"manyclass has no native library in {_FOLDER}. If that is its source folder, run "
+        "`pip install .` and import it from elsewhere, or `pip install -e .` to work in place."
+    )
+_BUILT = json.loads((_FOLDER / "_manyclass.json").read_text())
 if _BUILT["tensorflow"] != tf.__version__:
     raise ImportError(
         f"manyclass was built for TensorFlow {_BUILT['tensorflow']}, but TensorFlow "

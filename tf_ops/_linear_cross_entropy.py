@@ -50,7 +50,5 @@ def linear_cross_entropy(
         smoothing=as_float("label_smoothing", label_smoothing, 0, 1),
     )
     table = scores.tables[0]
-    if table.shape[0] == 0:
-        raise ValueError(f"`weights` must hold at least one class, got shape {table.shape}.")
     shard = Shard.whole(table.shape[0] or table.dense_shape()[0])
     return tf.reshape(chunked_losses(scores, flat_labels, softmax, shard).loss, tf.shape(labels))

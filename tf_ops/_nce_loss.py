@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_ops import _internals
@@ -79,6 +80,7 @@ def nce_rows(
         loss, z = gathered(scores.inputs, true.ids, negatives, removed)
         return NceRows(loss, z[:, : tf.shape(true.ids)[1]], z[:, tf.shape(true.ids)[1] :])
 
+    scores = scores.only_rows(true.counted)
     true_loss, true_scores = gathered(
         [true.spread(x) for x in scores.inputs], true.ids, true.ids[:, :0], None
     )
@@ -102,6 +104,14 @@ def _entry_ids(labels: tf.Tensor, negatives: tf.Tensor, classes: Any, ignore: in
     """Each row's labels and negatives, with a usable id in place of the ignored and the bad."""
     labels = tf.where(tf.equal(labels, ignore), tf.constant(-1, tf.int64), labels)
     return usable_ids(tf.concat([labels, negatives], 1), classes)
+
+
+def _is_list_of_tables(weights: Any) -> bool:
+    """As opposed to one table, which may be a list of its rows."""
+    if not (isinstance(weights, list | tuple) and weights):
+        return False
+    first = weights[0]
+    return tf.TensorShape(first.shape if hasattr(first, "shape") else np.shape(first)).rank != 1
 
 
 def nce_loss(
@@ -140,7 +150,7 @@ def nce_loss(
     array([1.386], dtype=float32)
     """
     check_choice("activation", activation, ACTIVATIONS)
-    if not (isinstance(weights, list | tuple) and weights and hasattr(weights[0], "shape")):
+    if not _is_list_of_tables(weights):
         inputs, weights = [inputs], [weights]
     if not isinstance(inputs, list | tuple) or len(inputs) != len(weights):
         raise ValueError(f"`inputs` must be a list of {len(weights)}, one for each of `weights`.")
@@ -151,7 +161,7 @@ def nce_loss(
     classes = scores.tables[0].shape[0]
     if noise is None and classes is None:
         raise ValueError("`weights` must have a known number of rows, or `noise` must be given.")
-    noise = noise or NoiseDistribution(classes)
+    noise = NoiseDistribution(classes) if noise is None else noise
     if not isinstance(noise, NoiseDistribution) or classes not in (None, noise.num_classes):
         raise ValueError(
             f"`noise` must be a NoiseDistribution over the {classes} classes of `weights`, got "
@@ -172,7 +182,7 @@ def nce_loss(
     if sample_weight is None:
         return loss
     factors = as_wide(sample_weight, loss.dtype)
-    factors = tf.squeeze(factors, 1) if factors.shape.rank == 2 else factors
+    factors = factors[:, 0] if factors.shape[1:] == [1] else factors
     return loss * with_shape("sample_weight", factors, loss, "one weight for each row")
 
 

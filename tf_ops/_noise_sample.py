@@ -21,7 +21,7 @@ tf.no_gradient("Manyclass>AliasTable")
 
 
 def _tabulate(distribution: Any, num_classes: int) -> np.ndarray:
-    """A TensorFlow Probability distribution's mass on each class."""
+    """A TensorFlow Probability distribution's mass on each class, up to a common factor."""
     if distribution.batch_shape != [] or distribution.event_shape != []:
         raise ValueError(
             "`weights` must be a scalar distribution, got batch shape "
@@ -29,11 +29,17 @@ def _tabulate(distribution: Any, num_classes: int) -> np.ndarray:
         )
     families = sys.modules["tensorflow_probability"].distributions
     if isinstance(distribution, families.Categorical):  # Its `prob` would take quadratic memory.
-        probs = distribution.probs_parameter().numpy()[:num_classes]
-        return np.pad(probs, (0, num_classes - len(probs)))
-    outcomes = np.arange(num_classes) + isinstance(distribution, families.Zipf)
-    logs = distribution.log_prob(tf.cast(outcomes, distribution.dtype))
-    return np.exp(logs.numpy().astype(np.float64))
+        masses = distribution.probs_parameter().numpy()[:num_classes]
+    else:
+        size = num_classes  # Past the end of its support, `log_prob` means nothing.
+        if isinstance(distribution, families.Bernoulli | families.ProbitBernoulli):
+            size = min(size, 2)
+        elif isinstance(distribution, families.Binomial | families.BetaBinomial):
+            size = min(size, int(distribution.total_count) + 1)
+        outcomes = np.arange(size) + isinstance(distribution, families.Zipf)
+        logs = np.asarray(distribution.log_prob(tf.cast(outcomes, distribution.dtype)), np.float64)
+        masses = np.exp(logs - logs.max(where=np.isfinite(logs), initial=-sys.float_info.max))
+    return np.pad(masses, (0, num_classes - len(masses)))
 
 
 def _weights_array(weights: Any, num_classes: int, power: float) -> np.ndarray:
@@ -56,8 +62,13 @@ def _weights_array(weights: Any, num_classes: int, power: float) -> np.ndarray:
         )
     if not array.any():
         raise ValueError("`weights` must have a positive entry, but all are zero.")
-    array = array / array.max()
-    return array if power == 1 else np.power(array, power, out=array, where=array > 0)
+    if power == 1:
+        return array / array.max()
+    positive = array > 0
+    logs = power * np.log(array[positive])  # The powers themselves could overflow.
+    powers = np.zeros(num_classes)
+    powers[positive] = np.exp(logs - logs.max())
+    return powers
 
 
 class NoiseDistribution:

@@ -49,6 +49,11 @@ class Scores:
     def with_inputs(self, inputs: Sequence[tf.Tensor]) -> "Scores":
         return dataclasses.replace(self, inputs=inputs)
 
+    def only_rows(self, kept: tf.Tensor) -> "Scores":
+        """With zeros for the other inputs, so that a NaN in padding reaches no gradient."""
+        zero = tf.zeros([], self.dtype)
+        return self.with_inputs([tf.where(kept[:, None], x, zero) for x in self.inputs])
+
     def against(self, rows: Sequence[tf.Tensor]) -> tf.Tensor:
         """Every input against every class of `rows`: `[B, n]`."""
 
@@ -95,10 +100,17 @@ def checked_scores(inputs: Sequence[tf.Tensor], weights: Sequence[Any], bias: An
                 f"`weights` must have shape {wanted} for `inputs` of shape {x.shape}, "
                 f"got {table.shape}."
             )
+    if classes == [0]:
+        raise ValueError(f"`weights` must hold at least one class, got shape {tables[0].shape}.")
     if bias is None:
         return Scores(inputs, tables)
     bias = Table.of(bias, "bias")
     check_dtype("bias", bias.dtype, list(dict.fromkeys([dtype, wide(dtype)])))
     if not any(map(bias.shape.is_compatible_with, [classes, classes.concatenate([1])])):
         raise ValueError(f"`bias` must have shape {classes}, one for each class, got {bias.shape}.")
+    if not (classes.is_fully_defined() and bias.shape.is_fully_defined()):
+        sizes = tf.reduce_prod(bias.dense_shape()), tables[0].dense_shape()[0]
+        same = tf.debugging.assert_equal(*sizes, "`bias` must have one entry for each class")
+        with tf.control_dependencies([same]):
+            inputs = [tf.identity(x) for x in inputs]
     return Scores(inputs, tables, bias)

@@ -31,7 +31,8 @@ struct StepSettings {
 inline constexpr int64_t kStepSettingsSize = 6;
 
 // Steps one weight `w` and its slots `s` by the gradient `g`, as Keras' optimizers do.
-// kRowAdagrad has one slot for the row: the caller adds the row's mean g * g to it beforehand.
+// kRowAdagrad has one slot for the row: the caller adds the row's mean g * g to it beforehand, so
+// the coupled decay is not part of it.
 template <Rule kRule, class A>
 MC_INLINE void Step(const StepSettings<A>& c, A g, A& w, A (&s)[kMaxSlots]) {
   if constexpr (kRule == Rule::kAssign) {

@@ -65,6 +65,10 @@ inline ops::Shape ShapeOf(const tensorflow::TensorShape& shape) {
   return {{dims.begin(), dims.end()}};
 }
 
+[[noreturn]] inline void RefuseRepeatedVariable() {
+  ops::Refuse("`table` and `slots` must be different variables");
+}
+
 // Every op that op_definitions.cc registers.
 #define MC_FOR_EACH_OP(X) MC_FOR_EACH_KERNEL(X) X(AliasTable)
 

@@ -57,9 +57,7 @@ class Variables {
       if (context->input(i).NumElements() != 1) ops::Refuse("input ", i, " must be one variable");
       const auto& handle = context->input(i).flat<tensorflow::ResourceHandle>()(0);
       Must(tensorflow::LookupResource(context, handle, &by_input_[i]));
-      if (!by_address.insert(by_input_[i].get()).second && exclusive) {
-        ops::Refuse("`table` and `slots` must be different variables");
-      }
+      if (!by_address.insert(by_input_[i].get()).second && exclusive) RefuseRepeatedVariable();
     }
     for (Var* variable : by_address) {
       if (exclusive) {

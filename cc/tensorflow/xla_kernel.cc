@@ -1,4 +1,6 @@
 // Lowers any op to an XLA custom call of its native kernel, which xla_handler.cc receives.
+#include <set>
+
 #include "tensorflow/bridge.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
@@ -35,9 +37,13 @@ class Kernel : public tensorflow::XlaOpKernel {
     std::vector<tensorflow::DataType> types;
     std::vector<xla::Shape> operand_shapes, result_shapes;
     ops::Shapes shapes;
+    std::set<const tensorflow::XlaResource*> updated;
     for (int i = 0; i < context->num_inputs(); ++i) {
       tensorflow::DataType& type = types.emplace_back(context->input_type(i));
       if (type == tensorflow::DT_RESOURCE) {
+        tensorflow::XlaResource* variable = nullptr;
+        Must(context->GetResourceInput(i, &variable));
+        if (node_->Updates(i) && !updated.insert(variable).second) RefuseRepeatedVariable();
         tensorflow::TensorShape shape;
         Must(context->GetVariableTypeAndShape(i, &type, &shape));
         TypeOf(type);  // Refuses one that no kernel takes.

@@ -142,7 +142,7 @@ def test_sets_of_negatives_are_equally_likely(classes):
 
 @pytest.mark.large
 def test_negatives_spread_evenly_over_many_classes():
-    negatives = many_samples([], 1_000_000, 5000, 20)
+    negatives = many_samples(np.int32([]), 1_000_000, 5000, 20)
     assert_follows(np.bincount(negatives.ravel() // 1000), np.ones(1000))
     assert_follows(np.bincount(negatives.ravel() % 1024), np.ones(1024))
     assert_follows(np.bincount(np.diff(negatives).ravel() % 1_000_000 // 1000), np.ones(1000))

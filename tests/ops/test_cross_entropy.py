@@ -141,7 +141,7 @@ def test_shapes_known_in_part(rng, loss_of, shapes):
         return with_gradients(lambda x: loss_of(x, y), [x])
 
     graph = traced(run, tf.TensorSpec(shapes[0], tf.float64), tf.TensorSpec(shapes[1], tf.int32))
-    assert graph.outputs[0].shape == tf.TensorShape(shapes[0])[:1]
+    assert graph.outputs[0].shape == tf.TensorShape(shapes[0] and shapes[0][:1])
     x, y = tf.constant(rng.random((3, 4))), tf.constant([3, -100, 0])
     for actual, expected in zip(graph(x, y), run(x, y), strict=True):
         assert_equal(actual, expected)
