@@ -1,0 +1,141 @@
+"""Every undocumented Keras interface that the project uses, but for the optimizers'."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend import get_keras_mask, set_keras_mask
+
+_layers_with_losses: weakref.WeakSet = weakref.WeakSet()
+_stock_add_loss = keras.Layer.add_loss
+
+
+@functools.wraps(_stock_add_loss)
+def _add_loss(layer: keras.Layer, loss: Any) -> None:
+    _layers_with_losses.add(layer)
+    _stock_add_loss(layer, loss)
+
+
+keras.Layer.add_loss = _add_loss
+
+
+@contextlib.contextmanager
+def keeping_added_losses() -> Iterator[None]:
+    """Guards a collective. Other replicas run meanwhile, and replace what `add_loss` recorded."""
+    kept = {id(layer): list(layer._losses) for layer in _layers_with_losses}
+    yield
+    for layer in _layers_with_losses:
+        layer._losses[:] = kept.get(id(layer), [])
+
+
+def mask_of(tensor: Any) -> Any:
+    return get_keras_mask(tensor)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    set_keras_mask(tensor, mask)
+    return tensor
+
+
+def logits_behind(probs: Any) -> tf.Tensor | None:
+    """The input of the softmax over the last axis that gave `probs`, if that can be seen."""
+    if not isinstance(probs, tf.Tensor):
+        return None
+    logits = getattr(probs, "_keras_logits", None)
+    if tf.is_symbolic_tensor(probs):
+        op = probs.op
+        while op.type == "Identity":
+            op = op.inputs[0].op
+        return op.inputs[0] if op.type == "Softmax" else None
+    # Keras also marks the output of a sigmoid, and of a softmax over another axis.
+    if logits is not None and tf.reduce_all(tf.equal(tf.nn.softmax(logits), probs)):
+        return logits
+    return None
+
+
+def take_any_inputs(layer: keras.Layer) -> None:
+    """Lets lists and arrays reach `call` as they are, so that no label passes through a float."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+def hold_untracked(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that neither Keras nor TensorFlow saves or counts among the weights."""
+    object.__setattr__(owner, name, lambda: value)
+
+
+def layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all within it, in an order that survives saving."""
+    return layer._flatten_layers()
+
+
+def layers_before(symbolic: Any) -> list[keras.Layer]:
+    """The layers that led to these Keras tensors, with all within them."""
+    found: dict[int, keras.Layer] = {}
+    pending, seen = keras.tree.flatten(symbolic), set()
+    while pending:
+        history = getattr(pending.pop(), "_keras_history", None)
+        if history is None or (id(history.operation), history.node_index) in seen:
+            continue
+        seen.add((id(history.operation), history.node_index))
+        if isinstance(history.operation, keras.Layer):
+            found.update((id(layer), layer) for layer in layers_of(history.operation))
+        pending += history.operation._inbound_nodes[history.node_index].input_tensors
+    return list(found.values())
+
+
+def replica_ids(strategy: tf.distribute.Strategy) -> list[int]:
+    """The ranks of this process's replicas, among those of all workers."""
+    extended = strategy.extended
+    return [extended._get_replica_id_in_sync_group(i) for i in range(len(extended.worker_devices))]
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+def added_loss(model: keras.Model, loss: Any) -> tf.Tensor:
+    """One of `model.losses`, as this replica's share of the total."""
+    return model._aggregate_additional_loss(loss)
+
+
+class Weight(keras.Variable):
+    """A Keras weight that makes and fills its own `tf.Variable`."""
+
+    def create(self, initializer: Any) -> tf.Variable:
+        raise NotImplementedError
+
+    def fill(self, initializer: Any) -> None:
+        raise NotImplementedError
+
+    def refuse_stock_optimizer(self) -> None:
+        """Called whenever one of Keras' own optimizers builds for or updates this weight."""
+
+    def refuse_tensorflow_checkpoint(self) -> None:
+        """Called before the weight goes into a `tf.train.Checkpoint` or a SavedModel."""
+
+    def _serialize_to_tensors(self) -> Any:
+        self.refuse_tensorflow_checkpoint()
+        return super()._serialize_to_tensors()
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        self.refuse_tensorflow_checkpoint()
+        return super()._restore_from_tensors(restored_tensors)
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self.refuse_tensorflow_checkpoint()
+        return super()._export_to_saved_model_graph(*args, **kwargs)
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        with tf.init_scope():
+            self._initialize(self.create(initializer))
+            self.fill(initializer)
+
+    @property
+    def overwrite_with_gradient(self) -> bool:
+        self.refuse_stock_optimizer()
+        return False
