@@ -1,5 +1,6 @@
 """All that crosses between replicas. Each function does nothing when there is just one."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,13 @@ def rank() -> int:
     if count() == 1:
         return 0
     return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
+def scope_of(variable: Any) -> contextlib.AbstractContextManager:
+    """The scope in which a new variable is distributed over the same replicas as this one."""
+    if isinstance(variable, tf.distribute.DistributedValues) and not tf.distribute.has_strategy():
+        return variable.distribute_strategy.scope()
+    return contextlib.nullcontext()
 
 
 def shard_sizes(total: int, shards: int) -> list[int]:

@@ -148,6 +148,14 @@ class ClassTable(_internals.Weight):
                 "outside `strategy.run`."
             )
 
+    def check_replicas(self) -> None:
+        """A step on a sharded table needs every shard's replica."""
+        if self.shards not in (1, _replicas.count()):
+            raise ValueError(
+                f"'{self.path}' has {self.shards} shards, so this must run on as many replicas, "
+                f"in `fit`, `evaluate` or `strategy.run`; got {_replicas.count()}."
+            )
+
     def refuse_stock_optimizer(self) -> None:
         if self.shards > 1:
             raise ValueError(
@@ -170,4 +178,5 @@ def is_sharded(variable: Any) -> bool:
 
 def is_table(variable: Any) -> bool:
     """Whether this is a head's table or bias, or the table of a `keras.layers.Embedding`."""
-    return isinstance(variable, ClassTable) or variable.name == "embeddings"
+    embeddings = isinstance(variable, keras.Variable) and variable.name == "embeddings"
+    return embeddings or isinstance(variable, ClassTable)
