@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.backend import get_keras_mask
 
 _layers_with_losses: weakref.WeakSet = weakref.WeakSet()
 _stock_add_loss = keras.Layer.add_loss
@@ -32,13 +32,13 @@ def keeping_added_losses() -> Iterator[None]:
         layer._losses[:] = kept.get(id(layer), [])
 
 
+def stored(weight: Any) -> Any:
+    """The `tf.Variable` behind a weight. Under mixed precision `value` would cast all of it."""
+    return weight._value if isinstance(weight, keras.Variable) else weight
+
+
 def mask_of(tensor: Any) -> Any:
     return get_keras_mask(tensor)
-
-
-def with_mask(tensor: Any, mask: Any) -> Any:
-    set_keras_mask(tensor, mask)
-    return tensor
 
 
 def logits_behind(probs: Any) -> tf.Tensor | None:

@@ -49,6 +49,18 @@ class ClassTable(_internals.Weight):
     def shard_rows(self) -> int:
         return _replicas.shard_sizes(self.shape[0], self.shards)[0]
 
+    def own_span(self) -> tuple[int, int]:
+        """The first class of the calling replica's shard, and how many it holds."""
+        sizes, rank = _replicas.shard_sizes(self.shape[0], self.shards), _replicas.rank()
+        return sum(sizes[:rank]), sizes[rank]
+
+    def parts(self) -> list[tuple[int, int, Any]]:
+        """The first class, the number of classes and the rows of each shard, outside a replica."""
+        if self._spans_workers:
+            return [(0, self.shape[0], tf.constant(self.numpy()))]
+        sizes = _replicas.shard_sizes(self.shape[0], self.shards)
+        return [(sum(sizes[:r]), sizes[r], self._copies[r]) for r in range(self.shards)]
+
     def create(self, initializer: Any) -> tf.Variable:
         shape = [self.shard_rows, *self.shape[1:]]
         start = tf.constant(_constant_of(initializer) or 0, self.dtype)
