@@ -68,6 +68,21 @@ def hold_untracked(owner: Any, name: str, value: Any) -> None:
     object.__setattr__(owner, name, lambda: value)
 
 
+def set_saved(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that Keras saves, but whose variables are not among the weights."""
+    object.__setattr__(owner, name, value)
+
+
+def set_direction(metric: keras.Metric, rising: bool) -> None:
+    """Tells `EarlyStopping` and `ModelCheckpoint` which way is better."""
+    metric._direction = "up" if rising else "down"
+
+
+def graph_inputs(model: keras.Model) -> Any:
+    """The inputs of a functional or built `Sequential` model; None for any other."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
 def layers_of(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and all within it, in an order that survives saving."""
     return layer._flatten_layers()
@@ -92,6 +107,26 @@ def replica_ids(strategy: tf.distribute.Strategy) -> list[int]:
     """The ranks of this process's replicas, among those of all workers."""
     extended = strategy.extended
     return [extended._get_replica_id_in_sync_group(i) for i in range(len(extended.worker_devices))]
+
+
+def scope_of_model(model: keras.Model) -> contextlib.AbstractContextManager:
+    """The scope of the strategy under which the model was made, unless one is open already."""
+    strategy = model._distribute_strategy
+    if strategy is None or tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return strategy.scope()
+
+
+def first_batch(model: keras.Model, epochs: Any) -> Any:
+    """The first replica's part of the first batch that one of Keras' epoch iterators gives."""
+    batch = next(next(iter(epochs))[-1])
+    epochs.reset()
+    return model.distribute_strategy.experimental_local_results(batch)[0]
+
+
+def model_loss(model: keras.Model, *arguments: Any) -> tf.Tensor:
+    """`compute_loss(x, y, y_pred, sample_weight, training)`; an override may lack the last."""
+    return model._compute_loss(*arguments)
 
 
 def loss_tracker(model: keras.Model) -> keras.Metric:

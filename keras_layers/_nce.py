@@ -104,5 +104,3 @@ class NCE(NoiseHead):
     def get_config(self) -> dict[str, Any]:
         names = ("num_neg_samples", "activation", "shared_negatives", "remove_accidental_hits")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
-
-

@@ -21,6 +21,11 @@ def rank() -> int:
     return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
 
 
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
+    replicas = strategy.num_replicas_in_sync
+    return replicas > 1 and len(strategy.extended.worker_devices) < replicas
+
+
 def scope_of(variable: Any) -> contextlib.AbstractContextManager:
     """The scope in which a new variable is distributed over the same replicas as this one."""
     if isinstance(variable, tf.distribute.DistributedValues) and not tf.distribute.has_strategy():

@@ -83,7 +83,10 @@ def best_scores(scores: Scores, table: Any, scale: float, k: int) -> tuple[tf.Te
             tile = tf.where(inside, _as_logits(scores, ids, scale), lowest)
             values, places = tf.math.top_k(tf.concat([best[0], tile], 1), k)
             kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
-            return [values, tf.where(places < k, kept, first + start + tf.cast(places - k, "int64"))]
+            return [
+                values,
+                tf.where(places < k, kept, first + start + tf.cast(places - k, "int64")),
+            ]
 
         shape = [tf.shape(scores.inputs[0])[0], k]
         return fold_chunks(scores, count, merge, [tf.fill(shape, lowest), tf.zeros(shape, "int64")])

@@ -92,7 +92,7 @@ class ClassTable(_internals.Weight):
 
     @property
     def _spans_workers(self) -> bool:
-        return len(self._copies) < self.strategy.num_replicas_in_sync
+        return _replicas.spans_workers(self.strategy)
 
     @property
     def _copies(self) -> tuple[tf.Variable, ...]:

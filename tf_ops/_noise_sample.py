@@ -128,7 +128,9 @@ class NoiseDistribution:
         """The draws at these places of the seed's stream."""
         table = tf.zeros([0], tf.int64) if self._alias is None else self._alias
         if hasattr(table, "handle"):  # A variable, or a wrapper of one such as a Keras weight.
-            table = _internals.watched_handle(table if isinstance(table, tf.Variable) else table.value)
+            table = _internals.watched_handle(
+                table if isinstance(table, tf.Variable) else table.value
+            )
         return raw.manyclass_noise_sample(table, positions, seed, self.num_classes)
 
     def prob(self, ids: Any, *, dtype: Any = tf.float32) -> tf.Tensor:
