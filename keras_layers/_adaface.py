@@ -21,7 +21,7 @@ def add_statistics(layer: keras.Layer) -> keras.Variable:
 def margins(
     embeddings: tf.Tensor, counted: tf.Tensor, statistics: keras.Variable, learns: bool
 ) -> tf.Tensor:
-    """The three margins of each row. If it `learns`, the global batch first moves the statistics."""
+    """The three margins of each row. If it `learns`, the global batch moves the statistics."""
     stored = local_variable(statistics.value)
     norms = tf.norm(tf.cast(tf.stop_gradient(embeddings), tf.float64), axis=1)
     running = tf.cast(stored, tf.float64)

@@ -105,8 +105,8 @@ class Head(keras.Layer):
         widths = [s[-1] for s in (shapes if isinstance(shapes[0], list | tuple) else [shapes])]
         if not all(widths) or len(widths) > self._most_inputs:
             raise ValueError(
-                f"{type(self).__name__} takes at most {self._most_inputs} `embeddings`, each with a "
-                f"known last axis, got shapes {shapes}."
+                f"{type(self).__name__} takes at most {self._most_inputs} `embeddings`, each with "
+                f"a known last axis, got shapes {shapes}."
             )
         tied = self._tied()
         if isinstance(tied, str):

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 
 _layers_with_losses: weakref.WeakSet = weakref.WeakSet()
 _stock_add_loss = keras.Layer.add_loss
