@@ -1,0 +1,104 @@
+"""The code, the links and the signatures in README.md and docs/."""
+
+import inspect
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import keras
+import pytest
+import tensorflow as tf
+
+import keras_layers
+import tf_ops
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PUBLIC = {name: getattr(p, name) for p in (tf_ops, keras_layers) for name in p.__all__}
+
+
+def text_of(page):
+    return page.read_text("utf-8")
+
+
+def python_blocks(page):
+    """Each begins with empty lines, so that a traceback gives the page's own line numbers."""
+    text = text_of(page)
+    blocks = [block for block in FENCED.finditer(text) if block[1] == "python"]
+    assert len(blocks) == text.count("```python"), f"{page.name} has an indented block"
+    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in blocks]
+
+
+@pytest.fixture
+def scratch_folder_and_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    policy = keras.config.dtype_policy()
+    yield
+    keras.config.set_dtype_policy(policy)
+    tf.random.set_seed(None)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs(page, scratch_folder_and_settings):
+    keras.utils.set_random_seed(0)
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block, page, "exec"), namespace)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`]*`", "", FENCED.sub("", text_of(page)))
+    broken = []
+    for link in map(urlsplit, re.findall(r"\]\(([^)\s]+)", prose)):
+        if link.scheme:
+            continue
+        target = page.parent / unquote(link.path) if link.path else page
+        checks_anchor = link.fragment and target.suffix == ".md"
+        if not target.exists() or (checks_anchor and link.fragment not in anchors(target)):
+            broken.append(link.geturl())
+    assert not broken
+
+
+def documented_signatures():
+    """api.md's `text` blocks hold one to a line, with any further lines indented."""
+    blocks = FENCED.findall(text_of(ROOT / "docs" / "api.md"))
+    text = "".join(body for language, body in blocks if language == "text")
+    lines = re.sub(r"\n +", " ", text).replace('"', "'").splitlines()
+    return {line.partition("(")[0]: line[line.index("(") :] for line in lines}
+
+
+def true_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def public_methods():
+    """Those that a class adds to its Keras base, and `compile`, which takes other arguments."""
+    methods = {"EmbeddingModel.compile": keras_layers.EmbeddingModel.compile}
+    head = keras_layers.LinearSoftmax.__base__
+    for owner in (tf_ops.NoiseDistribution, keras_layers.EmbeddingModel, head):
+        for name, member in vars(owner).items():
+            if inspect.isfunction(member) and name[0] != "_" and not hasattr(owner.__base__, name):
+                methods[f"{owner.__name__}.{name}"] = member
+    rate = keras_layers.Verification.true_accept_rate
+    return {**methods, "Head": head.__init__, "Verification.true_accept_rate": rate}
+
+
+def test_the_reference_gives_every_public_name_with_its_signature():
+    true = {
+        name: true_signature(value.__init__ if inspect.isclass(value) else value)
+        for name, value in {**PUBLIC, **public_methods()}.items()
+    }
+    true["Head"] = true["Head"].replace("num_classes, use_bias", "...")
+    true["LazyAdam"] = "(*args, **kwargs)"  # It has Keras' own constructor.
+    assert keras_layers.LazyAdam.__init__ is keras.optimizers.Adam.__init__
+    assert documented_signatures() == true
