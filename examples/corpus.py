@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from options import InputError, positive
 
+# These neither end a word nor belong to it: the soft hyphen, joiners and variation selectors.
+INVISIBLE = dict.fromkeys([0xAD, 0x200C, 0x200D, 0x2060, *range(0xFE00, 0xFE10)])
+
 
 class Corpus(NamedTuple):
     """`words` by falling frequency, and the text as their indices, with -1 for a rarer word."""
@@ -18,7 +21,7 @@ class Corpus(NamedTuple):
 
 
 def add_corpus_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("text", type=Path, help="a text file")
+    parser.add_argument("text", type=Path, help="a text file, with spaces between its words")
     parser.add_argument("--encoding", default="utf-8", help="the file's; default: utf-8")
     parser.add_argument("--min-count", type=positive, default=5, help="rarer words get no id")
 
@@ -27,7 +30,7 @@ def split_words(text: str) -> list[str]:
     """The runs of letters and their accents, in lower case."""
     text = unicodedata.normalize("NFKC", text).lower()
     gaps = {ord(c): " " for c in set(text) if unicodedata.category(c)[0] not in "LM"}
-    return text.translate(gaps).split()
+    return text.translate(gaps | INVISIBLE).split()
 
 
 def read_corpus(path: Path, encoding: str, min_count: int, most: int | None = None) -> Corpus:

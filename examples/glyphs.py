@@ -47,11 +47,15 @@ def find_fonts(paths: Sequence[Path]) -> list[Path]:
     return sorted(fonts)
 
 
-def _characters(font: Path) -> set[int]:
+def _open(font: Path, size: int) -> tuple[ImageFont.FreeTypeFont, set[int]]:
+    """The face for images of this size, and the characters that it has."""
     try:
-        return set(FT2Font(str(font)).get_charmap())
-    except RuntimeError as error:
-        raise InputError(f"{font} is not a font that FreeType can read: {error}") from None
+        face = ImageFont.FreeTypeFont(
+            font, round(0.85 * size), layout_engine=ImageFont.Layout.BASIC
+        )
+        return face, set(FT2Font(str(font)).get_charmap())
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{font} is not a font that FreeType can scale: {error}") from None
 
 
 def _draw(face: ImageFont.FreeTypeFont, character: str, size: int) -> np.ndarray:
@@ -64,16 +68,12 @@ def _draw(face: ImageFont.FreeTypeFont, character: str, size: int) -> np.ndarray
 
 
 def _render(fonts: Sequence[Path], wanted: range, size: int) -> tuple[np.ndarray, np.ndarray]:
-    coverage = {font: _characters(font) for font in fonts}
-    counts = collections.Counter(code for codes in coverage.values() for code in codes)
+    faces = [_open(font, size) for font in fonts]
+    counts = collections.Counter(code for _, covered in faces for code in covered)
     codes = sorted(code for code, n in counts.items() if n >= LEAST_FONTS and code in wanted)
-    faces = {
-        font: ImageFont.truetype(font, round(0.85 * size), layout_engine=ImageFont.Layout.BASIC)
-        for font in fonts
-    }
     identities, seen = [], set()
     for code in tqdm(codes, "Drawing", unit=" characters", leave=False):
-        drawn = [_draw(faces[font], chr(code), size) for font in fonts if code in coverage[font]]
+        drawn = [_draw(face, chr(code), size) for face, covered in faces if code in covered]
         photos = {photo.tobytes(): photo for photo in drawn if photo.any()}
         # A twin of an earlier character, as Greek Alpha is of A, is no identity of its own.
         twin = 2 * len(seen.intersection(photos)) >= len(photos)
