@@ -24,12 +24,15 @@ class CosineDense(keras.Layer):
     def __init__(
         self, num_classes: int, *, table_initializer: Any = "glorot_uniform", **kwargs: Any
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{**kwargs, "autocast": False})  # Normalise first, lest a half overflow.
         self.num_classes = as_int("num_classes", num_classes, 1)
         self.table_initializer = keras.initializers.get(table_initializer)
         self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
+        if not len(input_shape) or not input_shape[-1]:
+            raise ValueError(f"`inputs` must have a known last axis, got shape {input_shape}.")
+        self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: input_shape[-1]})
         shape = (self.num_classes, input_shape[-1])
         self.table = self.add_weight(shape, self.table_initializer, autocast=False, name="table")
 

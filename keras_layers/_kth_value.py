@@ -49,7 +49,8 @@ class KthValue(keras.Layer):
 
     def compute_output_spec(self, inputs: Any) -> Any:
         shapes = self.compute_output_shape(inputs.shape)
-        dtype = self.compute_dtype if keras.backend.is_float_dtype(inputs.dtype) else inputs.dtype
+        cast = self.autocast and keras.backend.is_float_dtype(inputs.dtype)
+        dtype = self.compute_dtype if cast else inputs.dtype
         if not self.return_indices:
             return keras.KerasTensor(shapes, dtype)
         return keras.KerasTensor(shapes[0], dtype), keras.KerasTensor(shapes[1], "int64")

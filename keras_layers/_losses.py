@@ -10,15 +10,22 @@ from keras_layers._labels import as_labels, one_per_row, per_row, row_marks
 from keras_layers._margins import margin_config, margin_triple
 from keras_layers._reduction import reduce_rows
 from tf_ops import cross_entropy, margin_cross_entropy, softmax_cross_entropy
-from tf_ops._arguments import as_float, as_int, as_positive, as_tensor
-from tf_ops._cross_entropy import soft_cross_entropy
+from tf_ops._arguments import as_float, as_int, as_positive, as_tensor, wide, with_shape
+from tf_ops._cross_entropy import _with_dense_axis, soft_cross_entropy
 from tf_ops._true_classes import TrueClasses
+
+
+def _flat_values(values: tf.RaggedTensor, like: tf.RaggedTensor) -> tf.Tensor:
+    """Checked to be split into the same rows as `like`."""
+    values = values.with_row_splits_dtype(like.row_splits.dtype)
+    return tf.ragged.map_flat_values(lambda flat, _: tf.identity(flat), values, like).flat_values
 
 
 class _RowLoss(keras.losses.Loss):
     """Keeps labels out of floats, and averages over the rows of all replicas that count."""
 
     hardest: float | None = None
+    _has_classes = True  # Whether `y_pred` has an axis of them, after those of the rows.
 
     def __init__(self, ignore_index: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -39,6 +46,12 @@ class _RowLoss(keras.losses.Loss):
         return self._rows(y_true, y_pred, _internals.mask_of(y_pred))[0]
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if self._has_classes and isinstance(y_pred, tf.RaggedTensor):
+            # `tf.ragged.constant` makes the axis of classes ragged too.
+            y_true, y_pred = (
+                _with_dense_axis(x, y_pred.shape.rank - 1) if isinstance(x, tf.RaggedTensor) else x
+                for x in (y_true, y_pred)
+            )
         if isinstance(y_pred, tf.RaggedTensor):
             return self._on_ragged(y_true, y_pred, sample_weight)
         losses, counted = self._rows(y_true, y_pred, _internals.mask_of(y_pred))
@@ -49,15 +62,13 @@ class _RowLoss(keras.losses.Loss):
     def _on_ragged(self, y_true: Any, y_pred: tf.RaggedTensor, weights: Any) -> Any:
         if not isinstance(y_true, tf.RaggedTensor):
             raise ValueError(f"`y_true` must be ragged like `y_pred`, got {type(y_true).__name__}.")
-        y_true = y_true.with_row_splits_dtype(y_pred.row_splits.dtype)
-        labels = tf.ragged.map_flat_values(lambda ids, _: ids, y_true, y_pred).flat_values
         if isinstance(weights, tf.RaggedTensor):
-            weights = weights.flat_values
+            weights = _flat_values(weights, like=y_pred)
         elif weights is not None:
             weights = per_row("sample_weight", weights, y_pred.row_lengths(), tf.float64)
             for rows in y_pred.nested_value_rowids():
                 weights = tf.gather(weights, rows)
-        losses = self(labels, y_pred.flat_values, weights)
+        losses = self(_flat_values(y_true, like=y_pred), y_pred.flat_values, weights)
         return y_pred.with_flat_values(losses) if losses.shape.rank else losses
 
     def get_config(self) -> dict[str, Any]:
@@ -93,7 +104,7 @@ class CrossEntropy(_RowLoss):
         super().__init__(ignore_index, **kwargs)
         self.from_logits, self.soft_label = bool(from_logits), bool(soft_label)
         self.label_smoothing = as_float("label_smoothing", label_smoothing, 0, 1)
-        self.hardest = None if hardest is None else as_positive("hardest", hardest, 1)
+        self.hardest = None if hardest is None else as_float("hardest", hardest, 1e-9, 1)
 
     def _rows(self, y_true: Any, y_pred: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
         logits = y_pred if self.from_logits else _internals.logits_behind(y_pred)
@@ -175,18 +186,24 @@ class HeadLoss(_RowLoss):
     1.5
     """
 
+    _has_classes = False
+
     def __init__(self, *, ignore_index: int = -100, **kwargs: Any) -> None:
         super().__init__(ignore_index, **kwargs)
 
     def _rows(self, y_true: Any, y_pred: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
         losses, labels = as_tensor("y_pred", y_pred), as_labels(y_true)
+        losses = tf.cast(losses, wide(losses.dtype))
+        rows = losses
         if not isinstance(labels, tf.Tensor):
+            rows = tf.reshape(losses, [-1])
             counted = TrueClasses.of(labels, labels.shape[-1], self.ignore_index).counted
         elif labels.shape.rank > losses.shape.rank:
             counted = tf.reduce_any(tf.not_equal(labels, self.ignore_index), -1)
         else:
             counted = tf.not_equal(labels, self.ignore_index)
-        counted = per_row("y_true", counted, losses, tf.bool)
+        counted = with_shape("y_true", counted, rows, "the labels for each row of the head's loss")
+        counted = tf.reshape(counted, tf.shape(losses))
         if mask is not None:
             counted &= per_row("mask", mask, losses, tf.bool)
         return losses, counted

@@ -1,0 +1,126 @@
+"""The `Verification` callback."""
+
+import itertools
+import math
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from op_support import BAD_INPUT
+
+from keras_layers import EmbeddingModel, PartialFC, Verification, _verification
+
+
+def clusters(size, identities, spread, width=4):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, identities, size)
+    centers = rng.normal(size=(identities, width))
+    return centers[labels] + spread * rng.normal(size=(size, width)), labels
+
+
+def brute_force(embeddings, labels, far):
+    """The best true accept rate of all thresholds that keep to `far`."""
+    unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+    first, second = np.array(list(itertools.combinations(range(len(labels)), 2))).T
+    scores, same = np.sum(unit[first] * unit[second], 1), labels[first] == labels[second]
+    accepted = scores >= np.array([*scores, np.inf])[:, None]
+    return accepted[accepted[:, ~same].mean(1) <= far][:, same].mean(1).max()
+
+
+@pytest.mark.parametrize("block", [1, 130, _verification.BLOCK_PAIRS])
+@pytest.mark.parametrize("far", [0, 1e-3, 0.01, 0.1, 0.5, 0.99])
+@pytest.mark.parametrize("ties", [False, True])
+def test_agrees_with_brute_force(monkeypatch, block, far, ties):
+    monkeypatch.setattr(_verification, "BLOCK_PAIRS", block)
+    x, labels = clusters(41, 6, 0.6)
+    x = np.sign(x) if ties else x
+    found = Verification(x, labels, far=far).true_accept_rate(x)
+    assert found == pytest.approx(brute_force(x, labels, far))
+
+
+def test_a_rate_that_allows_a_whole_number_of_false_accepts():
+    x, labels = clusters(20, 2, 3.0)[0], np.arange(20) % 2  # 100 impostors; 0.29 * 100 < 29.
+    for far in np.arange(100) / 100:
+        found = Verification(x, labels, far=far).true_accept_rate(x)
+        assert found == pytest.approx(brute_force(x, labels, far))
+
+
+def test_collapsed_embeddings_score_zero_and_broken_ones_nan():
+    check = Verification(None, [[0], [0], [1]], far=0.5)
+    assert check.true_accept_rate(np.ones((3, 4))) == check.true_accept_rate(np.zeros((3, 4))) == 0
+    assert math.isnan(check.true_accept_rate([[1, 0], [np.inf, 0], [0, 1]]))
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+def test_half_embeddings_are_compared_in_float32(dtype):
+    x = np.array([[256, 0], [256, 1], [256, 3]], dtype.as_numpy_dtype)
+    assert Verification(x, [0, 0, 1]).true_accept_rate(x) == 1
+
+
+def test_twenty_thousand_images_in_bounded_memory():
+    x, labels = clusters(20_000, 2_000, 0.01, width=8)
+    x[:2_000] = np.random.default_rng(1).normal(size=(2_000, 8))  # These match nothing.
+    pairs = [sum(math.comb(n, 2) for n in np.bincount(part)) for part in (labels[2_000:], labels)]
+    check = Verification(x.astype(np.float32), labels)
+    tracemalloc.start()
+    try:
+        found = check.true_accept_rate(check.x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == pytest.approx(pairs[0] / pairs[1], abs=2e-3)
+    assert peak < 150e6  # The scores of all pairs take 800 MB.
+
+
+def test_checkpoints_and_early_stopping_monitor_it(tmp_path):
+    keras.utils.set_random_seed(0)
+    x, labels = clusters(40, 5, 0.2)
+    dense = keras.layers.Dense(4, use_bias=False)
+    model = EmbeddingModel(keras.Sequential([keras.Input([4]), dense]), PartialFC(5, 1.0))
+    model.compile(keras.optimizers.SGD(0.0))
+    kernels = [np.diag([1.0, a, a, a]) for a in (0.01, 1, 0.1, 0.05, 1)]
+    path, monitor = tmp_path / "best.weights.h5", {"monitor": "val_tar", "mode": "max"}
+    held_out = tf.data.Dataset.from_tensor_slices((x.astype(np.float32), labels)).batch(16)
+    callbacks = [
+        keras.callbacks.LambdaCallback(lambda epoch, _: dense.set_weights([kernels[epoch]])),
+        Verification(x, labels, far=0.01),
+        Verification(held_out, labels, far=0.2, name="loose"),
+        keras.callbacks.ModelCheckpoint(
+            path, save_best_only=True, save_weights_only=True, **monitor
+        ),
+        keras.callbacks.EarlyStopping(patience=2, **monitor),
+    ]
+    history = model.fit(x, labels, epochs=5, callbacks=callbacks, verbose=0).history
+    for name, far in (("val_tar", 0.01), ("loose", 0.2)):
+        expected = [brute_force(x @ kernel, labels, far) for kernel in kernels[:4]]
+        assert history[name] == pytest.approx(expected, abs=0.02)
+    model.load_weights(path)
+    np.testing.assert_array_equal(dense.kernel, kernels[1])
+
+
+def test_config_round_trip():
+    x, labels = clusters(12, 3, 1.0)
+    made = Verification({"image": x}, labels, far=0.25, name="mine")
+    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(made))
+    assert (copy.far, copy.name) == (0.25, "mine")
+    np.testing.assert_array_equal(copy.x["image"], x)
+    assert copy.true_accept_rate(x) == made.true_accept_rate(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Verification(None, [0, 0, 1], far=1), "`far` must be in"),
+        (lambda: Verification(None, [0, 1, 2]), "a pair of equal"),
+        (lambda: Verification(None, [0, 0, 0]), "a pair of different"),
+        (lambda: Verification(None, np.eye(3)), r"must have shape \[N\]"),
+        (lambda: Verification(None, [0, 0, 0.5]), "pass integers"),
+        (lambda: Verification(None, [0, 0, 1]).true_accept_rate(np.ones((4, 2))), r"\[3, D\]"),
+        (lambda: Verification(None, [0, 0, 1]).true_accept_rate(np.ones((3, 2, 2))), r"\[3, D\]"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(BAD_INPUT, match=message):
+        call()
