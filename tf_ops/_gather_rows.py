@@ -1,6 +1,7 @@
 """Reading rows of a table without touching the rest of it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -55,6 +56,12 @@ class Table:
         dtype = dtype or self.dtype
         fused = self.dtype == tf.float32 and dtype.size == 2
         return tf.cast(self.read(ids, dtype if fused else self.dtype, normalize)[0], dtype)
+
+
+def filled_table(shape: Sequence[int], value: tf.Tensor) -> tf.Tensor:
+    """`tf.fill`, but by our kernel, whose output lies on huge pages where the system has them."""
+    row = tf.fill([1, *shape[1:]], value)
+    return Table.of(row).gather(tf.zeros(shape[:1], tf.int64))
 
 
 def shape_of_source(source: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,7 @@
 #include "cpu/device.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -57,6 +59,15 @@ void Zero(const Device& device, void* to, int64_t bytes) {
   device.For(bytes, 1, [&](int64_t begin, int64_t end, int) {
     memset(static_cast<char*>(to) + begin, 0, end - begin);
   });
+}
+
+void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 1 << 21;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const int64_t pages = (bytes - skipped) / kHugePage;
+  if (pages > 1) madvise(static_cast<char*>(data) + skipped, pages * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace manyclass::cpu

@@ -31,6 +31,10 @@ MC_DECLARE_KERNEL(AliasTable)
 void Copy(const Device& device, const void* from, void* to, int64_t bytes);
 void Zero(const Device& device, void* to, int64_t bytes);
 
+// Asks Linux to back a large buffer with huge pages when it is first written. That spares most page
+// faults of a new tensor, and most TLB misses of a table that is read at random.
+void PreferHugePages(void* data, int64_t bytes);
+
 // The SIMD target in use, and those of this build that the processor can run, best first.
 std::string SimdTarget();
 std::vector<std::string> SimdTargets();

@@ -43,6 +43,7 @@ void Op::Run(const cpu::Device& device, const Call& call, bool check_values) con
 #if MC_EMULATE_CUDA  // A test build, in which host memory stands in for a GPU's.
   if (!host_only) return Run(cuda::Device{nullptr, device.scratch}, call);
 #endif
+  for (const Buffer& output : call.out) cpu::PreferHugePages(output.data, output.bytes());
   KeepValues(*this, device, call);
   on_cpu(device, call);
 }
