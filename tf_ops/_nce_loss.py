@@ -81,9 +81,14 @@ def nce_rows(
         return NceRows(loss, z[:, : tf.shape(true.ids)[1]], z[:, tf.shape(true.ids)[1] :])
 
     scores = scores.only_rows(true.counted)
+    # With no true class at all, a negative stands in, so that the gradient names no other row.
+    any_true = tf.reduce_any(true.present)
+    stand_in = tf.maximum(tf.reduce_max(usable_ids(negatives, classes)), 0)
+    labels = tf.where(any_true, true.ids, stand_in)
     true_loss, true_scores = gathered(
-        [true.spread(x) for x in scores.inputs], true.ids, true.ids[:, :0], None
+        [true.spread(x) for x in scores.inputs], labels, labels[:, :0], None
     )
+    true_loss = tf.where(any_true, true_loss, tf.zeros_like(true_loss))
     no_labels = tf.zeros([true.num_rows, 0], tf.int64)
     if negatives.shape.rank == 2:
         negative_loss, negative_scores = gathered(scores.inputs, no_labels, negatives, removed)
