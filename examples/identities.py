@@ -119,7 +119,8 @@ def make_model(args: argparse.Namespace, train: Photos, classes: int) -> keras.M
     )
     model = keras_layers.EmbeddingModel(make_backbone(train.images.shape[1:]), head)
     steps = args.epochs * math.ceil(len(train.labels) / args.batch_size)
-    model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, steps), 0.9))
+    rate = keras.optimizers.schedules.CosineDecay(0.1, steps)
+    model.compile(keras.optimizers.SGD(rate, momentum=0.9, global_clipnorm=5))
     return model
 
 

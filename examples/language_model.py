@@ -52,7 +52,7 @@ def split(ids: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 def make_model(args: argparse.Namespace, frequencies: np.ndarray) -> keras.Model:
     classes = len(frequencies)
-    embedding = keras.layers.Embedding(classes, args.dim, mask_zero=True)
+    embedding = keras.layers.Embedding(classes, args.dim)
     words = keras.Input([None], dtype="int32")
     states = keras.layers.GRU(args.dim, return_sequences=True)(embedding(words))
     backbone = keras.Model(words, keras.layers.Dense(args.dim)(states))
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches = batches.shuffle(len(train)).repeat().batch(args.batch_size, drop_remainder=True)
     ends = [time.perf_counter()]
     timer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     model.fit(batches, steps_per_epoch=args.steps, shuffle=False, callbacks=[timer])
 
