@@ -190,6 +190,8 @@ class EmbeddingModel(keras.Model):
         return logs
 
     def train_step(self, data: Any) -> dict[str, Any]:
+        if _replicas.spans_workers(self.distribute_strategy):
+            _replicas.check_same_step(self.optimizer.iterations)
         with tf.GradientTape() as tape:
             loss, batch = self._forward(data, training=True)
             loss = self.optimizer.scale_loss(loss)

@@ -69,6 +69,13 @@ def stack(tensor: tf.Tensor) -> tf.Tensor:
     return gather(tf.stop_gradient(tensor)[None])
 
 
+def check_same_step(step: Any) -> None:
+    """Workers restore their backups each for itself, and one may have been killed before saving."""
+    steps = stack(tf.convert_to_tensor(step))
+    message = "The workers are at different steps. Give each a copy of the same checkpoint."
+    tf.debugging.assert_equal(steps, steps[0], message)
+
+
 def first_row(rows: tf.Tensor) -> tf.Tensor:
     """Where this replica's `rows` (a count) begin in the global batch, as int64."""
     if count() == 1:

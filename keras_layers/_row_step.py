@@ -79,6 +79,11 @@ class RowStep(_optimizer_internals.Base):
         if self.partner and not self.partner.built:
             self.partner.build([v for v in variables if self.partner_owns(v)])
 
+    def finalize_variable_values(self, var_list: Any) -> None:
+        super().finalize_variable_values([v for v in var_list if not self.partner_owns(v)])
+        if self.partner:
+            self.partner.finalize_variable_values([v for v in var_list if self.partner_owns(v)])
+
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         if trainable_variables is None:
             trainable_variables = self.built_for
@@ -107,14 +112,19 @@ class RowStep(_optimizer_internals.Base):
         finite = None if scale is None else _gradients.finite_everywhere(grads)
         for optimizer, partners in ((self, False), (self.partner, True)):
             own = [i for i, v in enumerate(variables) if self.partner_owns(v) == partners]
-            if own:
+            if own or optimizer is self:  # The model's count of steps goes on, whatever is frozen.
                 optimizer._step([grads[i] for i in own], [variables[i] for i in own], finite)
         return finite
 
     def _step(self, grads: list[Any], variables: list[Any], finite: tf.Tensor | None) -> None:
         self.check_known(variables)
+        if self.gradient_accumulation_steps and _replicas.count() > 1:
+            raise ValueError(
+                "`gradient_accumulation_steps` must be None on several replicas, where Keras "
+                f"cannot accumulate, got {self.gradient_accumulation_steps}."
+            )
         by_rows = self.has_row_rule and not self.gradient_accumulation_steps
-        if not self.gradient_accumulation_steps:  # Else Keras clips what it has accumulated.
+        if grads and not self.gradient_accumulation_steps:  # Else Keras clips their sum.
             grads = _gradients.clipped(grads, variables, self)
         dense_grads, dense_variables = [], []
         for gradient, variable in zip(grads, variables, strict=True):
@@ -125,7 +135,8 @@ class RowStep(_optimizer_internals.Base):
                 dense_variables.append(variable)
 
         def finish() -> None:
-            self.stock_step(dense_grads, dense_variables)
+            if variables:
+                self.stock_step(dense_grads, dense_variables)
             for variable in variables:
                 if variable.constraint is not None:
                     variable.assign(variable.constraint(variable))

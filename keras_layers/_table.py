@@ -1,7 +1,8 @@
 """A weight with a row for each class, which may be split over the replicas."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -9,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_layers import _internals, _replicas
+from tf_ops._gather_rows import filled_table
+from tf_ops._internals import local_variable
 from tf_ops._update_rows import update_rows
 
 BLOCK_ELEMENTS = 2**22  # Tables are filled and read in blocks, so that no second one is made.
@@ -66,7 +69,7 @@ class ClassTable(_internals.Weight):
         start = tf.constant(_constant_of(initializer) or 0, self.dtype)
         modes = tf.VariableSynchronization
         return tf.Variable(
-            lambda: tf.fill(shape, start),
+            lambda: filled_table(shape, start),
             trainable=True,  # Keras decides what trains; tapes must be free to watch it.
             name=self.name,
             synchronization=modes.ON_READ if self.shards > 1 else modes.AUTO,
@@ -137,12 +140,23 @@ class ClassTable(_internals.Weight):
         for start, end in self._blocks(self.shard_rows):
             ids = tf.range(start, end, dtype=tf.int64)
             if self.shards > 1 and self._spans_workers:
-                own = self.strategy.run(lambda ids: self.value.sparse_read(ids)[None], (ids,))
-                stored[:, start:end] = self.strategy.gather(own, axis=0)
+                stored[:, start:end] = self._rows_of_all_shards(ids)
             else:
                 for index, copy in enumerate(self._copies[: self.shards]):
                     stored[index, start:end] = copy.sparse_read(ids)
         return stored.reshape(-1, *self.shape[1:])[: self.shape[0]]
+
+    @functools.cached_property
+    def _rows_of_all_shards(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Takes ids within a shard, and fetches those rows from every worker."""
+
+        def stacked(ids: tf.Tensor) -> tf.Tensor:
+            return _replicas.stack(local_variable(self.value).sparse_read(ids))
+
+        def fetch(ids: tf.Tensor) -> tf.Tensor:
+            return self.strategy.experimental_local_results(self.strategy.run(stacked, (ids,)))[0]
+
+        return tf.function(fetch, [tf.TensorSpec([None], tf.int64)], autograph=False)
 
     def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -182,6 +196,24 @@ class ClassTable(_internals.Weight):
                 f"'{self.path}' is sharded, and TensorFlow's formats would keep one shard only. "
                 "Save to a `.keras` or `.weights.h5` file, or export `model.scorer()`."
             )
+
+
+def _on_all_rows(name: str) -> Callable[..., Any]:
+    """Keras' operator of this name, which would see one shard only."""
+
+    def operator(table: ClassTable, *operands: Any) -> Any:
+        if table.shards == 1:
+            return getattr(keras.Variable, name)(table, *operands)
+        return getattr(tf.convert_to_tensor(table), name)(*operands)
+
+    return operator
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(ClassTable, _method, _on_all_rows(_method))
+for _method in ("__getitem__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(ClassTable, _method, _on_all_rows(_method))
 
 
 def is_sharded(variable: Any) -> bool:
