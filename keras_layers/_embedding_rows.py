@@ -20,9 +20,13 @@ def embedding_layers(backbone: keras.Layer) -> list[keras.layers.Embedding]:
     return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
 
 
+def has_plain_table(layer: keras.layers.Embedding) -> bool:
+    """Whether `layer.embeddings` is one variable of floats, and not computed from several."""
+    return not (layer.lora_enabled or layer.quantization_mode)
+
+
 def _is_stock(layer: keras.layers.Embedding) -> bool:
-    changed = layer.lora_enabled or layer.quantization_mode
-    return type(layer).call is keras.layers.Embedding.call and not changed
+    return type(layer).call is keras.layers.Embedding.call and has_plain_table(layer)
 
 
 def _call(layer: keras.layers.Embedding, inputs: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_layers import _internals, _serving
+from keras_layers._embedding_rows import has_plain_table
 from keras_layers._labels import as_labels, one_per_row, per_row, row_marks
 from keras_layers._seeds import checked_seed
 from keras_layers._table import ClassTable
@@ -127,9 +128,16 @@ class Head(keras.Layer):
             initializer = self.table_initializer or keras.initializers.RandomNormal(0, 0.01, seed)
             name, shape = f"table_{index}".removesuffix("_0"), (*self._vectors, width)
             self._tables.append(self._class_table(name, shape, initializer))
+            setattr(self, f"_{name}", self._tables[-1])  # TensorFlow's checkpoints skip lists.
         if self.use_bias:
             self.bias = self._class_table("bias", (), "zeros")
         self._add_state()
+        for weight in self.weights:  # Keras freezes only those that `add_weight` made.
+            weight.trainable &= self.trainable
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        """A tied head builds once it has found its layer again, which the loading model sees to."""
+        return super().get_build_config() if self._tied() is None else None
 
     def _class_table(self, name: str, row_shape: tuple[int, ...], initializer: Any) -> ClassTable:
         shape = (self.num_classes, *row_shape)
@@ -165,12 +173,21 @@ class Head(keras.Layer):
         """The `[C, D]` weight. Its `assign` takes pretrained rows."""
         return self.tables[0]
 
+    def _as_tensors(self, embeddings: Any) -> list[tf.Tensor]:
+        """Python's floats take the type of the loss; arrays and tensors keep their own."""
+        return [
+            as_tensor("embeddings", x if hasattr(x, "dtype") else tf.constant(x, self._loss_dtype))
+            for x in _as_list(embeddings)
+        ]
+
     def _flat_inputs(self, embeddings: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The embeddings as `[B, D]`, and marks in their leading shape."""
-        inputs = [as_tensor("embeddings", x) for x in _as_list(embeddings)]
+        inputs = self._as_tensors(embeddings)
         if any(not x.shape.rank for x in inputs):
             raise ValueError("`embeddings` must have shape [..., D], with a known rank.")
         self._build_for(inputs)
+        if self._tied() is not None and not has_plain_table(self._tied()):
+            raise ValueError(f"`tie_to` rules out LoRA and quantization, got {self._tied()}.")
         widths = [table.shape[-1] for table in self.tables]
         if len(inputs) != len(widths) or any(
             x.shape[-1] not in (width, None) for x, width in zip(inputs, widths, strict=True)
@@ -235,7 +252,7 @@ class Head(keras.Layer):
         embeddings, labels, *weights = inputs
         weights = [w for w in weights if w is not None]
         if not keras.backend.is_keras_tensor(labels):
-            given = [x if tf.is_tensor(x) else tf.constant(x) for x in _as_list(embeddings)]
+            given = self._as_tensors(embeddings)
             embeddings, labels = given if len(given) > 1 else given[0], as_labels(labels)
             weights = [tf.convert_to_tensor(w, dtype_hint=self._loss_dtype) for w in weights]
         self._build_for(embeddings)

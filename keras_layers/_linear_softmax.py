@@ -42,7 +42,7 @@ class LinearSoftmax(Head):
     def _losses_of(
         self, inputs: list[tf.Tensor], true: TrueClasses, sampled: bool, training: bool
     ) -> Losses:
-        smoothing = self.label_smoothing if sampled else 0.0
+        smoothing = self.label_smoothing if training else 0.0
         return self._exact_losses(self._scores(inputs), true, smoothing)
 
     def get_config(self) -> dict[str, Any]:

@@ -39,18 +39,19 @@ class HeadMetric(keras.metrics.Mean):
         return tf.exp(super().result()) if self.places is None else super().result()
 
 
-def head_metrics(metrics: Any, weighted_metrics: Any) -> list[HeadMetric]:
+def head_metrics(metrics: Any, weighted_metrics: Any) -> list[_internals.Monitored]:
     plain, weighted = (
         list(dict.fromkeys(keras.tree.flatten(names or [])))
         for names in (metrics, weighted_metrics)
     )
-    return [HeadMetric(kind) for kind in plain] + [
-        HeadMetric(kind, True, "weighted_" * (kind in plain)) for kind in weighted
-    ]
+    metrics = [HeadMetric(kind) for kind in plain]
+    metrics += [HeadMetric(kind, True, "weighted_" * (kind in plain)) for kind in weighted]
+    return [_internals.Monitored(metric) for metric in metrics]
 
 
-def update(metrics: list[HeadMetric], outcome: Outcome) -> tf.Tensor:
+def update(monitored: list[_internals.Monitored], outcome: Outcome) -> tf.Tensor:
     """Gives each replica's metrics the global batch's values. Returns how many rows count."""
+    metrics = [one.metrics[0] for one in monitored]
     rows = tf.reduce_sum(tf.cast(outcome.counted, tf.float32))
     own = tf.concat([[rows], *(metric.sums(outcome) for metric in metrics)], 0)
     rows, *sums = tf.unstack(_replicas.total(own))
