@@ -43,12 +43,14 @@ def fold_chunks(
 
     The last chunk's ids repeat the last class. The state keeps its shapes.
     """
-    count = tf.cast(tf.convert_to_tensor(count, dtype_hint=tf.int64), tf.int64)
-    rows, width = tf.unstack(tf.shape(scores.inputs[0], tf.int64), 2)
+    narrow = isinstance(count, int) and count < 2**31  # LiteRT cannot divide in int64.
+    dtype = tf.int32 if narrow else tf.int64
+    count = tf.cast(tf.convert_to_tensor(count, dtype_hint=dtype), dtype)
+    rows, width = tf.unstack(tf.shape(scores.inputs[0], dtype), 2)
     vectors = scores.tables[0].shape[1:-1].num_elements()
-    most = tf.maximum(TILE_ELEMENTS // (tf.maximum(rows, width + 1) * vectors), LEAST_CHUNK)
+    most = tf.maximum(TILE_ELEMENTS // tf.maximum(rows, width + 1) // vectors, LEAST_CHUNK)
     chunks = tf.maximum(-(-count // most), 1)
-    size = tf.maximum(-(-count // chunks), 1)
+    count, size = (tf.cast(n, tf.int64) for n in (count, tf.maximum(-(-count // chunks), 1)))
     offsets = tf.range(size)
 
     def body(start: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:

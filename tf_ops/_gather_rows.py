@@ -87,6 +87,9 @@ def sparse_gradient(source: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.In
     flat = tf.reshape(ids, [-1])  # Always: a backward function cannot return a forward tensor.
     if ids.shape.rank != 1:
         rows = tf.reshape(rows, tf.concat([tf.shape(flat, tf.int64), shape[1:]], 0))
+    sizes = tf.get_static_value(shape)
+    if sizes is not None and sizes.max() < 2**31:  # `tf.cond` expects int32 from both branches.
+        shape = tf.cast(shape, tf.int32)
     return tf.IndexedSlices(rows, flat, shape)
 
 
