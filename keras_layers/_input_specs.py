@@ -10,12 +10,25 @@ import tensorflow as tf
 
 def describe(inputs: Any) -> Any:
     """The same structure with a string for each tensor or array. The batch size is left open."""
+    keys = {id(x): key for key, x in inputs.items()} if isinstance(inputs, dict) else {}
+    taken = set()
+
+    def name_of(x: Any) -> str | None:
+        """For the signature of an export: the name given to a `keras.Input`, or else its key."""
+        named = keras.backend.is_keras_tensor(x) and not x.name.startswith("keras_tensor")
+        name = x.name if named else keys.get(id(x))
+        if name in taken or not (named or str(name).isidentifier()):
+            return None
+        taken.add(name)
+        return name
 
     def of_one(x: Any) -> str:
+        name = name_of(x)
         x = x if hasattr(x, "shape") else np.asarray(x)
         text = isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
         return json.dumps(
             {
+                "name": name,
                 "shape": list(x.shape[1:]),
                 "dtype": "string" if text else keras.backend.standardize_dtype(x.dtype),
                 "ragged": isinstance(x, tf.RaggedTensor) or getattr(x, "ragged", False),

@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.trainers.compile_utils import MetricsList
 
 _layers_with_losses: weakref.WeakSet = weakref.WeakSet()
 _stock_add_loss = keras.Layer.add_loss
@@ -35,6 +37,11 @@ def keeping_added_losses() -> Iterator[None]:
 def stored(weight: Any) -> Any:
     """The `tf.Variable` behind a weight. Under mixed precision `value` would cast all of it."""
     return weight._value if isinstance(weight, keras.Variable) else weight
+
+
+def only_tracing_shapes() -> bool:
+    """Whether Keras is calling a layer just to learn its output's shape and type."""
+    return in_symbolic_scope()
 
 
 def mask_of(tensor: Any) -> Any:
@@ -71,11 +78,25 @@ def hold_untracked(owner: Any, name: str, value: Any) -> None:
 def set_saved(owner: Any, name: str, value: Any) -> None:
     """Sets an attribute that Keras saves, but whose variables are not among the weights."""
     object.__setattr__(owner, name, value)
+    owner._delete_tracking(name)
+    if value is not None:
+        owner._track_trackable(value, name)  # For TensorFlow's checkpoints.
 
 
 def set_direction(metric: keras.Metric, rising: bool) -> None:
     """Tells `EarlyStopping` and `ModelCheckpoint` which way is better."""
     metric._direction = "up" if rising else "down"
+
+
+class Monitored(MetricsList):
+    """Stands for a metric among a model's, for callbacks seek its direction only in such lists."""
+
+    def __init__(self, metric: keras.Metric) -> None:
+        super().__init__([metric])
+        self.name = metric.name
+
+    def result(self) -> tf.Tensor:
+        return self.metrics[0].result()
 
 
 def graph_inputs(model: keras.Model) -> Any:

@@ -1,5 +1,6 @@
 """Labels in any of the forms that reach a Keras object, as exact int64 ids."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,12 @@ def as_labels(labels: Any) -> Any:
     if isinstance(labels, tf.RaggedTensor):
         return labels.with_flat_values(as_labels(labels.flat_values))
     if not any(map(tf.is_tensor, tf.nest.flatten(labels))):
-        labels = np.asarray(labels)
+        try:
+            labels = np.asarray(labels)
+        except ValueError:  # Rows of different lengths, which NCE takes and the others refuse.
+            return as_labels(tf.ragged.constant(labels))
+        if labels.dtype == object:
+            raise ValueError(f"`labels` must be integers, got {reprlib.repr(labels)}.")
     labels = tf.convert_to_tensor(labels)
     if labels.dtype.is_integer or labels.dtype.is_bool:
         return tf.cast(labels, tf.int64)
