@@ -73,15 +73,23 @@ def all_scores(scores: Scores, table: Any, scale: float) -> tf.Tensor:
     return _over_shards(scores, table, of_part)[0]
 
 
+def _top(values: tf.Tensor, real: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The best `k` and their places. NaN leads, so that it shows; -inf still beats padding."""
+    infinity = tf.constant(math.inf, values.dtype)
+    keys = tf.where(tf.equal(values, values), tf.maximum(values, values.dtype.min), infinity)
+    places = tf.math.top_k(tf.where(real, keys, -infinity), k).indices
+    return tf.gather(values, places, batch_dims=1), places
+
+
 def best_scores(scores: Scores, table: Any, scale: float, k: int) -> tuple[tf.Tensor, tf.Tensor]:
     """The `k` best scores of each row and their ids. Of equal scores the lower id comes first."""
-    lowest = tf.constant(-math.inf, wide(scores.dtype))
 
     def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
         def merge(best: list[tf.Tensor], start: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
             inside = start + tf.range(tf.size(ids, tf.int64)) < count
-            tile = tf.where(inside, _as_logits(scores, ids, scale), lowest)
-            values, places = tf.math.top_k(tf.concat([best[0], tile], 1), k)
+            filled = tf.range(k, dtype=tf.int64) < start
+            candidates = tf.concat([best[0], _as_logits(scores, ids, scale)], 1)
+            values, places = _top(candidates, tf.concat([filled, inside], 0), k)
             kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
             return [
                 values,
@@ -89,10 +97,11 @@ def best_scores(scores: Scores, table: Any, scale: float, k: int) -> tuple[tf.Te
             ]
 
         shape = [tf.shape(scores.inputs[0])[0], k]
-        return fold_chunks(scores, count, merge, [tf.fill(shape, lowest), tf.zeros(shape, "int64")])
+        unfilled = [tf.zeros(shape, wide(scores.dtype)), tf.fill(shape, tf.constant(-1, tf.int64))]
+        return fold_chunks(scores, count, merge, unfilled)
 
     values, ids = _over_shards(scores, table, of_part)
     if is_sharded(table):
-        values, places = tf.math.top_k(values, k)
+        values, places = _top(values, ids >= 0, k)
         ids = tf.gather(ids, places, batch_dims=1)
     return values, ids

@@ -160,6 +160,18 @@ def test_a_functional_model_of_sequences_with_two_heads():
     assert_all_close(run(XLA), run(EAGER))
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+def test_nce_with_sparse_and_ragged_labels(ragged):
+    labels = tf.sparse.from_dense((SCORES > 0.8).astype(np.float32))
+    if ragged:
+        labels = tf.ragged.constant([[1, 2], [], [3], [4], [5, 6, 40], [1], [2]])
+
+    def run(options):
+        return fitted(model_with("nce"), "sgd", (X, labels, None), **options)
+
+    assert_all_close(run(XLA), run(EAGER))
+
+
 def test_a_plain_model_with_our_layers_and_losses():
     def run(options):
         keras.utils.set_random_seed(0)

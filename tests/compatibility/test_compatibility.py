@@ -1,0 +1,36 @@
+"""Models saved by earlier releases still load and resume, and public signatures still hold."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from compatibility import record
+
+import keras_layers
+from keras_layers._head import Head
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # Keras only warns of state that it cannot load.
+@pytest.mark.parametrize("name", record.MODELS)
+def test_a_saved_model_loads_and_resumes(name):
+    path = record.SAVED / f"{name}.keras"
+    model = keras.saving.load_model(path)
+    assert int(model.optimizer.iterations) == 3
+    found, recorded = record.behaviour(model), json.loads(path.with_suffix(".json").read_text())
+    for part in ("evaluation", "training"):
+        assert found[part] == pytest.approx(recorded[part], rel=1e-4, abs=1e-5)
+    for part in ("outputs", "weights"):
+        for actual, expected in zip(found[part], recorded[part], strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_every_head_has_a_saved_model():
+    heads = {name for name in keras_layers.__all__ if issubclass(getattr(keras_layers, name), Head)}
+    saved = {path.stem.replace("_", "") for path in record.SAVED.glob("*.keras")}
+    assert heads and {name.lower() for name in heads} <= saved
+
+
+def test_the_public_signatures_are_the_recorded_ones():
+    """If you have only added names or optional arguments, run record.py."""
+    assert list(record.signatures()) == record.SIGNATURES.read_text().splitlines()
