@@ -70,9 +70,19 @@ class NCE(NoiseHead):
             labels = labels if labels.shape.rank > marks.shape.rank else labels[..., None]
             marks |= with_shape("labels", row_marks(labels), marks, "a row for each embedding")
             labels = tf.reshape(labels, [tf.size(marks), labels.shape[-1] or tf.shape(labels)[-1]])
+            labels = self._unless_one_hot(labels)
         true = TrueClasses.of(labels, self.num_classes, self.ignore_index)
         counted = with_shape("labels", true.counted, tf.reshape(marks, [-1]), "a row for each row")
         return dataclasses.replace(true, counted=counted)
+
+    def _unless_one_hot(self, labels: tf.Tensor) -> tf.Tensor:
+        """Rows of marks would pass for ids that name classes 0 and 1 over and over."""
+        if labels.shape[1] != self.num_classes or self.num_classes < 3 or self.ignore_index == 0:
+            return labels
+        are_ids = tf.reduce_any((labels < 0) | (labels > 1)) | tf.equal(tf.size(labels), 0)
+        message = "`labels` must be class ids or a tf.SparseTensor, got dense one-hot rows."
+        with tf.control_dependencies([tf.debugging.Assert(are_ids, [message])]):
+            return tf.identity(labels)
 
     def _scores(self, inputs: list[tf.Tensor], reader: Callable[..., Any] = Table.of) -> Scores:
         link = tf.math.log_sigmoid if self.activation == "sigmoid" else None
