@@ -23,7 +23,7 @@ class Table:
 
     @classmethod
     def of(cls, value: Any, name: str = "table") -> "Table":
-        if hasattr(value, "handle") and not isinstance(value, tf.Variable):
+        if not isinstance(value, tf.Variable) and hasattr(value, "handle"):
             value = value.value  # A wrapper of a variable, such as a Keras weight.
         if not isinstance(value, tf.Variable):
             value = as_tensor(name, value)
