@@ -74,7 +74,9 @@ def test_a_zero_probability_is_floored(simd, dtype, labels):
 
 
 def test_the_gradient_saturates():
-    _, gradient = with_gradients(lambda p: cross_entropy(p, [0, 0]), [[[0.0], [0.0]]], [1e20, -1e20])
+    _, gradient = with_gradients(
+        lambda p: cross_entropy(p, [0, 0]), [[[0.0], [0.0]]], [1e20, -1e20]
+    )
     assert_equal(gradient, [[tf.float32.min], [tf.float32.max]])
 
 

@@ -60,7 +60,8 @@ def test_a_missing_library_says_how_to_build_it(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architectures", "gpus", "count"), [("", ["GPU:0", "GPU:1"], 1), ("", [], 0), ("80", ["GPU:0"], 0)]
+    ("architectures", "gpus", "count"),
+    [("", ["GPU:0", "GPU:1"], 1), ("", [], 0), ("80", ["GPU:0"], 0)],
 )
 def test_a_build_without_cuda_warns_once_beside_a_gpu(load, architectures, gpus, count):
     with warnings.catch_warnings(record=True) as caught:

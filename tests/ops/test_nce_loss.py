@@ -180,7 +180,9 @@ def test_several_inputs_act_as_their_concatenation(rng, mode, negatives):
 @pytest.mark.parametrize("form", [padded, ragged])
 def test_finite_differences(rng, activation, negatives, form):
     def loss_of(x, w, b, factors):
-        return loss_for(form(TRUE), negatives, activation=activation, sample_weight=factors)(x, w, b)
+        return loss_for(form(TRUE), negatives, activation=activation, sample_weight=factors)(
+            x, w, b
+        )
 
     assert_finite_differences(loss_of, [*problem(rng), rng.random(4)], rng)
 

@@ -208,7 +208,9 @@ def run(op, call, mode, rng):
     if "span" in call and isinstance(call["span"], list):
         call = {**call, "span": tf.constant(call["span"], tf.int64)}
     before, inferred = bits(values), []
-    holders = [tf.Variable(x) if spec.variable else x for spec, x in zip(specs, values, strict=True)]
+    holders = [
+        tf.Variable(x) if spec.variable else x for spec, x in zip(specs, values, strict=True)
+    ]
 
     def apply(*holders):
         made = iter(x.handle if isinstance(x, tf.Variable) else x for x in holders)
@@ -230,7 +232,9 @@ def run(op, call, mode, rng):
 
 
 def test_every_registered_op_is_fed():
-    registered = {name for name in dir(raw) if name.startswith("manyclass_") and "eager" not in name}
+    registered = {
+        name for name in dir(raw) if name.startswith("manyclass_") and "eager" not in name
+    }
     assert registered == {function_of(op).__name__ for op in OPS}
 
 
