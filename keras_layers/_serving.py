@@ -49,10 +49,10 @@ def _over_shards(
     if not is_sharded(table):
         return of_part(scores, 0, table.shape[0])
     if _replicas.count() == 1:
-        parts = [
-            of_part(dataclasses.replace(scores, tables=[StockTable(rows)]), first, count)
-            for first, count, rows in table.parts()
-        ]
+        parts = []
+        for first, count, rows in table.parts():
+            shard: Any = StockTable(rows)
+            parts.append(of_part(dataclasses.replace(scores, tables=[shard]), first, count))
         return [tf.concat(results, 1) for results in zip(*parts, strict=True)]
     table.check_replicas()
     rows = tf.shape(scores.inputs[0], tf.int64)[0]
