@@ -112,7 +112,8 @@ class PartialFC(Head):
         shard = Shard.whole(self.num_classes)
         if split:
             scores = scores.with_inputs([_replicas.gather(scores.inputs[0])])
-            labels, shard = everyones, Shard(*table.own_span(), self.num_classes, _replicas.stack)
+            lowest, held = table.own_span()
+            labels, shard = everyones, Shard(lowest, held, self.num_classes, _replicas.stack)
         if not sampled:
             found = chunked_losses(scores, labels, softmax, shard)
         else:

@@ -109,5 +109,6 @@ def add_rows(total: tf.Tensor, rows: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
 
 @tf.RegisterGradient("Manyclass>GatherRows")
 def _gradient(op: Any, upstream: Any, _: Any) -> list[tf.IndexedSlices | None]:
-    rows = rows_gradient(upstream, *op.outputs, op.get_attr("Table"), op.get_attr("normalize"))
+    read, norms = op.outputs
+    rows = rows_gradient(upstream, read, norms, op.get_attr("Table"), op.get_attr("normalize"))
     return [sparse_gradient(op.inputs[0], op.inputs[1], rows), None]
