@@ -9,8 +9,8 @@ On several machines, each with the same list and its own place in it:
     python examples/distributed.py --workers localhost:23456 localhost:23457 --index 0 &
     python examples/distributed.py --workers localhost:23456 localhost:23457 --index 1
 
-A run that is killed resumes from its last epoch when it is started again. Workers need --out to be
-a folder that they share. The saved model loads on any number of devices.
+A run that is killed resumes from its last epoch when it is started again. Each worker writes the
+whole model, to a folder of its own under --out. It loads on any number of devices.
 """
 
 import argparse
@@ -75,8 +75,10 @@ def noisy_views(classes: int, count: int, batch_size: int, seed: int) -> tf.data
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
+    # Each worker holds a part of the table, so all take part in saving. No two may share a file.
+    out = args.out / f"worker-{args.index}" if args.workers else args.out
     with plain_errors():
-        args.out.mkdir(parents=True, exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
     strategy = make_strategy(args)
     print(f"{args.classes:,} classes over {strategy.num_replicas_in_sync} replicas")
 
@@ -90,14 +92,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         noisy_views(args.classes, 8 * args.classes, args.batch_size, seed=1),
         epochs=args.epochs,
         shuffle=False,
-        callbacks=[keras.callbacks.BackupAndRestore(str(args.out / "backup"))],
+        callbacks=[keras.callbacks.BackupAndRestore(str(out / "backup"))],
         verbose=0 if args.index else "auto",
     )
     fresh = noisy_views(args.classes, 1024, args.batch_size, seed=2)
     logs = model.evaluate(fresh, verbose=0, return_dict=True)
     print(f"Accuracy over all classes: {logs['accuracy']:.1%}")
-    # Every worker takes part in saving, because each holds a part of the table.
-    path = args.out / (f"model-{args.index}.keras" if args.index else "model.keras")
+    path = out / "model.keras"
     model.save(path)
     print(f"Wrote {path}")
 

@@ -33,6 +33,15 @@ def scope_of(variable: Any) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
+def check_distributed(name: str, variable: tf.Variable) -> None:
+    """Each replica updates its own copy, so a variable that they share would step for each."""
+    if count() > 1 and not isinstance(variable, tf.distribute.DistributedValues):
+        raise ValueError(
+            f"'{name}' must have a copy on each of the {count()} replicas. Make the layers and the "
+            "optimizer in the scope of a MirroredStrategy or MultiWorkerMirroredStrategy."
+        )
+
+
 def shard_sizes(total: int, shards: int) -> list[int]:
     """Shard `r` starts at `r * ceil(total / shards)`, so the last ones may be short or empty."""
     most = -(-total // shards)

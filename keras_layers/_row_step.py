@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_layers import _gradients, _optimizer_internals, _replicas
+from keras_layers import _gradients, _internals, _optimizer_internals, _replicas
 from keras_layers._table import ClassTable, is_sharded, is_table
 from tf_ops._arguments import as_wide, wide
 from tf_ops._update_rows import update_rows
@@ -123,6 +123,8 @@ class RowStep(_optimizer_internals.Base):
                 "`gradient_accumulation_steps` must be None on several replicas, where Keras "
                 f"cannot accumulate, got {self.gradient_accumulation_steps}."
             )
+        for variable in [*variables, self.iterations] if _replicas.count() > 1 else []:
+            _replicas.check_distributed(variable.name, _internals.stored(variable))
         by_rows = self.has_row_rule and not self.gradient_accumulation_steps
         if grads and not self.gradient_accumulation_steps:  # Else Keras clips their sum.
             grads = _gradients.clipped(grads, variables, self)

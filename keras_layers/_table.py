@@ -176,7 +176,7 @@ class ClassTable(_internals.Weight):
 
     def check_replicas(self) -> None:
         """A step on a sharded table needs every shard's replica."""
-        if self.shards not in (1, _replicas.count()):
+        if self.shards not in (1, _replicas.count()) and not _internals.only_tracing_shapes():
             raise ValueError(
                 f"'{self.path}' has {self.shards} shards, so this must run on as many replicas, "
                 f"in `fit`, `evaluate` or `strategy.run`; got {_replicas.count()}."
