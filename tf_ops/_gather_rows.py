@@ -36,8 +36,8 @@ class Table:
 
     def gradient_target(self) -> tf.Tensor:
         """What to pass to a `tf.custom_gradient` function that gives the table a dense gradient."""
-        if self.source.dtype == tf.resource and _internals.in_xla():
-            # The handle would reach a backward function twice, which XLA refuses.
+        if self.source.dtype == tf.resource and (_internals.in_xla() or _internals.in_saving()):
+            # Neither XLA nor a reloaded SavedModel can give such a gradient to a handle.
             return tf.raw_ops.ReadVariableOp(resource=self.source, dtype=self.dtype)
         return self.source
 

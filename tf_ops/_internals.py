@@ -5,11 +5,17 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 
 def in_xla() -> bool:
     """Whether the function being traced will be compiled. It misses one that was traced earlier."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_saving() -> bool:
+    """Whether the function is being traced for a SavedModel."""
+    return save_context.in_save_context()
 
 
 def local_variable(variable: tf.Variable) -> tf.Variable:

@@ -113,7 +113,8 @@ class NoiseDistribution:
             shape: The shape of the result.
             seed: None for a fresh draw, an integer, or two integers.
         """
-        shape = tf.reshape(as_ids("shape", shape), [-1])
+        shape = as_ids("shape", shape)
+        shape = tf.stack([shape]) if shape.shape.rank == 0 else shape
         size = tf.reduce_prod(tf.cast(shape, tf.float64))
         fits = tf.reduce_all(shape >= 0) & (size <= MAX_DRAWS)
         message = "`shape` must not be negative or ask for over 2^32 draws, got"

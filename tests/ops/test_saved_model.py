@@ -22,7 +22,8 @@ tf.function(tf.square, jit_compile=True)(2.0)
 import tf_ops
 tf_ops.NoiseDistribution(2, [1, 2])
 batch = np.load("batch.npz")
-outputs = tf.saved_model.load("model").run(batch["x"], batch["labels"])
+model = tf.saved_model.load("model")
+outputs = model.run(batch["x"], batch["labels"])
 np.savez("outputs.npz", **outputs)
 """
 
