@@ -98,7 +98,8 @@ def test_a_tensorflow_checkpoint_and_the_scorer_keep_a_mirrored_table(tmp_path):
     reference, x = Reference(classes=10), PARTS[0][0]
     reference.weights[1] = np.arange(70.0).reshape(10, 7)
     other.scorer().export(tmp_path / "scorer", verbose=False)
-    support.assert_close(tf.saved_model.load(tmp_path / "scorer").serve(x), reference.logits(x))
+    scorer = tf.saved_model.load(tmp_path / "scorer")
+    support.assert_close(scorer.serve(x), reference.logits(x))
 
 
 def test_weights_split_over_several_files_keep_every_shard(tmp_path):
