@@ -115,3 +115,8 @@ def test_batch_normalization_needs_synchronizing_where_a_replica_is_empty(synchr
         support.assert_close(*states)
     else:
         assert [np.isnan(weights[1]).any() for weights in states] == [True, False]
+
+
+def test_a_tied_table_cannot_be_sharded():
+    with pytest.raises(ValueError, match="`tie_to` rules out `sharded`"):
+        support.partial_fc(sharded=True, tie_to=keras.layers.Embedding(support.CLASSES, 4))
