@@ -15,9 +15,9 @@ from keras_layers._labels import as_labels, one_per_row, per_row, row_marks
 from keras_layers._seeds import checked_seed
 from keras_layers._table import ClassTable
 from tf_ops._arguments import as_int, as_tensor, wide, with_shape
-from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._fused_softmax import linear_losses
 from tf_ops._gather_rows import Table
-from tf_ops._scores import Scores
+from tf_ops._scores import Scores, rows_or_zeros
 from tf_ops._softmax import Softmax
 from tf_ops._true_classes import TrueClasses
 
@@ -218,11 +218,11 @@ class Head(keras.Layer):
 
     def _exact_losses(self, scores: Scores, true: TrueClasses, smoothing: float = 0.0) -> Losses:
         true = true.one_by_one()
-        rows = chunked_losses(
+        rows = linear_losses(
             scores.with_inputs([true.spread(x) for x in scores.inputs]),
             true.ids[:, 0],
             Softmax(self.ignore_index, smoothing=smoothing),
-            Shard.whole(self.num_classes),
+            None if true.weights is None else true.spread(true.weights),
         )
         return Losses(true.collect(rows.loss), rows.plain_loss, rows.ahead, true)
 
@@ -235,13 +235,14 @@ class Head(keras.Layer):
             if one is not None:
                 true = true.masked(tf.reshape(per_row("mask", one, marks, tf.bool), [-1]))
         # Whatever padding holds, NaN included, must reach no gradient.
-        inputs = [tf.where(true.counted[:, None], x, tf.zeros([], x.dtype)) for x in inputs]
-        flat = self._losses_of(inputs, true, sampled, training)
-        loss, counted = (tf.reshape(x, tf.shape(marks)) for x in (flat.loss, true.counted))
+        inputs = [rows_or_zeros(true.counted, x) for x in inputs]
+        counted = tf.reshape(true.counted, tf.shape(marks))
         if weights is not None:
-            weights = per_row("sample_weight", weights, marks, loss.dtype)
+            weights = per_row("sample_weight", weights, marks, self._loss_dtype)
             weights = tf.where(counted, weights, tf.zeros_like(weights))
-        return Outcome(loss, counted, weights, flat)
+            true = dataclasses.replace(true, weights=tf.reshape(weights, [-1]))
+        flat = self._losses_of(inputs, true, sampled, training)
+        return Outcome(tf.reshape(flat.loss, tf.shape(marks)), counted, weights, flat)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(inputs, list | tuple) or len(inputs) not in (2, 3):

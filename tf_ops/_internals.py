@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -16,6 +17,11 @@ def in_xla() -> bool:
 def in_saving() -> bool:
     """Whether the function is being traced for a SavedModel."""
     return save_context.in_save_context()
+
+
+def may_need_gradients() -> bool:
+    """Whether a gradient tape is recording."""
+    return record.could_possibly_record()
 
 
 def local_variable(variable: tf.Variable) -> tf.Variable:

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ops._arguments import as_float, as_ids, as_int, as_tensor, with_shape
-from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._fused_softmax import linear_losses
 from tf_ops._scores import checked_scores
 from tf_ops._softmax import Softmax
 
@@ -49,6 +49,4 @@ def linear_cross_entropy(
         as_int("ignore_index", ignore_index),
         smoothing=as_float("label_smoothing", label_smoothing, 0, 1),
     )
-    table = scores.tables[0]
-    shard = Shard.whole(table.shape[0] or table.dense_shape()[0])
-    return tf.reshape(chunked_losses(scores, flat_labels, softmax, shard).loss, tf.shape(labels))
+    return tf.reshape(linear_losses(scores, flat_labels, softmax).loss, tf.shape(labels))

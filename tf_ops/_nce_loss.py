@@ -191,6 +191,11 @@ def nce_loss(
     return loss * with_shape("sample_weight", factors, loss, "one weight for each row")
 
 
+def _scaled_rows(rows: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """`rows * factors` for factors `[B, 1]`, which TensorFlow's CPU kernel broadcasts slowly."""
+    return tf.squeeze(raw.manyclass_nce_loss_grad(rows, factors, rows.dtype), 1)
+
+
 @tf.RegisterGradient("Manyclass>NceLoss")
 def _gradient(op: Any, upstream: Any, *_: Any) -> list[Any]:
     labels, negatives, offsets = op.inputs[:3]
@@ -198,10 +203,10 @@ def _gradient(op: Any, upstream: Any, *_: Any) -> list[Any]:
     inputs = op.inputs[_LEADING_INPUTS : _LEADING_INPUTS + pairs]
     tables = op.inputs[_LEADING_INPUTS + pairs :]
     upstream = tf.convert_to_tensor(upstream)[:, None]
-    slopes = op.outputs[2] * upstream
+    slopes = _scaled_rows(op.outputs[2], upstream)
     for_offsets = slopes if offsets.shape.rank == 2 else None
     for_inputs = [
-        tf.cast(directions * upstream, x.dtype)
+        tf.cast(_scaled_rows(directions, upstream), x.dtype)
         for directions, x in zip(op.outputs[3:], inputs, strict=True)
     ]
     ids = _entry_ids(labels, negatives, op.get_attr("num_classes"), op.get_attr("ignore_index"))

@@ -16,6 +16,11 @@ def _native_best(scores: tf.Tensor) -> tf.Tensor:
     return kth_value(scores, scores.shape[-1])[0]
 
 
+def rows_or_zeros(kept: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`Select` copies whole rows, several times as fast as `tf.where` broadcasts."""
+    return tf.raw_ops.Select(condition=kept, x=rows, y=tf.zeros_like(rows))
+
+
 @dataclasses.dataclass(frozen=True)
 class Scores:
     """`link(bias + sum of inputs @ table.T)`, evaluated for whichever classes are asked for.
@@ -51,8 +56,7 @@ class Scores:
 
     def only_rows(self, kept: tf.Tensor) -> "Scores":
         """With zeros for the other inputs, so that a NaN in padding reaches no gradient."""
-        zero = tf.zeros([], self.dtype)
-        return self.with_inputs([tf.where(kept[:, None], x, zero) for x in self.inputs])
+        return self.with_inputs([rows_or_zeros(kept, x) for x in self.inputs])
 
     def against(self, rows: Sequence[tf.Tensor]) -> tf.Tensor:
         """Every input against every class of `rows`: `[B, n]`."""

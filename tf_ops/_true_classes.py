@@ -17,6 +17,7 @@ class TrueClasses:
     num_rows: tf.Tensor
     ignore_index: int
     counted: tf.Tensor  # `[B]`: false for a row that has labels, all of them ignored.
+    weights: tf.Tensor | None = None  # `[B]`: what each row's loss will be multiplied by.
 
     @classmethod
     def of(cls, labels: Any, num_classes: int, ignore_index: int) -> "TrueClasses":

@@ -26,14 +26,29 @@ def update_rows(
 ) -> None:
     """Sums the `values` of equal ids, and applies `rule` to the current replica's rows."""
     settings = (rate, shrink, coupled_decay, first, second, epsilon)
-    raw.manyclass_update_rows(
-        tf.cast(ids, tf.int64),
-        tf.cast(values, table.dtype),
+    rest = (
         tf.stack([as_wide(setting, table.dtype) for setting in settings]),
         local_variable(table).handle,
         [local_variable(slot).handle for slot in slots],
-        rule=rule,
     )
+    ids, outer = tf.cast(ids, tf.int64), _outer_product_behind(values)
+    if outer is None:
+        raw.manyclass_update_rows(ids, tf.cast(values, table.dtype), *rest, rule=rule)
+        return
+    inputs, factors = tf.cast(outer[0], table.dtype), as_wide(outer[1], table.dtype)
+    ids = tf.reshape(ids, tf.shape(factors))
+    raw.manyclass_update_outer_rows(factors, ids, inputs, *rest, rule=rule)
+
+
+def _outer_product_behind(values: Any) -> Sequence[tf.Tensor] | None:
+    """The inputs and slopes, if `values` is NCE's gradient in a graph. That then goes unwritten."""
+    if not tf.is_symbolic_tensor(values) or values.op.type != "Reshape":
+        return None
+    source = values.op.inputs[0]
+    if source.op.type != "Manyclass>NceLossGrad" or not source.shape[-1]:
+        return None
+    same_rows = values.shape.rank == 2 and values.shape[1] == source.shape[-1]
+    return source.op.inputs if same_rows else None
 
 
 def sum_rows(gradient: tf.IndexedSlices, table_rows: int) -> tf.IndexedSlices:

@@ -16,6 +16,7 @@ def time_function(clock: Clock, xla: bool, function: Callable, *arrays: np.ndarr
     compiled = tf.function(function, jit_compile=xla)
     tensors = [tf.constant(array) for array in arrays]
     compiled.get_concrete_function(*tensors)
+    tf.constant(np.zeros(1)).numpy()  # Frees TensorFlow's staging copies, which are no inputs.
     clock.repeat(lambda: compiled(*tensors))
 
 

@@ -6,6 +6,7 @@
 #include "common/cross_entropy.h"
 #include "common/gather_rows.h"
 #include "common/kth_value.h"
+#include "common/linear_cross_entropy.h"
 #include "common/nce_loss.h"
 #include "common/noise_sample.h"
 #include "common/softmax_cross_entropy.h"
@@ -20,6 +21,7 @@
   X(GatherRowsGrad)           \
   X(KthValue)                 \
   X(KthValueGrad)             \
+  X(LinearCrossEntropy)       \
   X(NceLoss)                  \
   X(NceLossGrad)              \
   X(NoiseSample)              \
@@ -29,6 +31,7 @@
   X(SoftmaxCrossEntropyGrad)  \
   X(SoftmaxStats)             \
   X(SumRows)                  \
+  X(UpdateOuterRows)          \
   X(UpdateRows)
 
 #define MC_DECLARE_KERNEL(Name) void Run(const Device& device, const Name##Args& args);

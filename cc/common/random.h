@@ -67,10 +67,13 @@ struct Permutation {
   MC_INLINE static uint32_t LowStep(uint32_t high, uint64_t key) {
     return Hash(high, static_cast<uint32_t>(key >> 32));
   }
-  MC_INLINE void Round(uint64_t key, uint32_t& low, uint32_t& high) const {
+  // The two halves of a round.
+  MC_INLINE uint32_t NextHigh(uint64_t key, uint32_t low, uint32_t high) const {
     high += HighStep(low, key);
-    high -= high >= high_size ? high_size : 0;
-    low = (low + LowStep(high, key)) & low_mask;
+    return high - (high >= high_size ? high_size : 0);
+  }
+  MC_INLINE uint32_t NextLow(uint64_t key, uint32_t low, uint32_t high) const {
+    return (low + LowStep(high, key)) & low_mask;
   }
   MC_INLINE uint32_t Low(uint64_t x) const { return static_cast<uint32_t>(x) & low_mask; }
   MC_INLINE uint32_t High(uint64_t x) const { return static_cast<uint32_t>(x >> low_bits); }
@@ -84,7 +87,10 @@ struct Permutation {
   MC_INLINE uint64_t operator()(uint64_t x) const {
     do {
       uint32_t low = Low(x), high = High(x);
-      for (int i = 0; i < rounds; ++i) Round(keys[i], low, high);
+      for (int i = 0; i < rounds; ++i) {
+        high = NextHigh(keys[i], low, high);
+        low = NextLow(keys[i], low, high);
+      }
       x = Join(low, high);
     } while (x >= size);
     return Rotate(x);

@@ -97,6 +97,14 @@ struct UpdateRowsArgs {
   void* slots[kMaxSlots];  // Like the table; [table_rows] for kRowAdagrad.
 };
 
+// The same step for NCE's gradient, without writing it out: its row i is factors[i] times row
+// i / entries of `gradient.values`, and exactly 0 where the factor is 0.
+struct UpdateOuterRowsArgs {
+  UpdateRowsArgs update;
+  const void* factors;  // [count] of Wide<T>
+  int64_t entries;
+};
+
 // The same gradient at the same length, with each id once.
 struct SumRowsArgs {
   SparseRows gradient;

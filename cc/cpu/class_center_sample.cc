@@ -12,7 +12,8 @@ HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
-// out[j] = permutation(j) for j in [begin, end). A round at a time, so that the loops vectorise.
+// out[j] = permutation(j) for j in [begin, end). Half a round at a time, so that the loops
+// vectorise and their chains of multiplications overlap.
 void Permute(const Permutation permutation, int64_t begin, int64_t end, int64_t* out) {
   constexpr int kBlock = 512;
   uint32_t low[kBlock], high[kBlock];
@@ -24,7 +25,8 @@ void Permute(const Permutation permutation, int64_t begin, int64_t end, int64_t*
     }
     for (int round = 0; round < permutation.rounds; ++round) {
       const uint64_t key = permutation.keys[round];
-      for (int i = 0; i < count; ++i) permutation.Round(key, low[i], high[i]);
+      for (int i = 0; i < count; ++i) high[i] = permutation.NextHigh(key, low[i], high[i]);
+      for (int i = 0; i < count; ++i) low[i] = permutation.NextLow(key, low[i], high[i]);
     }
     uint32_t past_the_end = 0;
     for (int i = 0; i < count; ++i) {

@@ -51,7 +51,10 @@ class Rows {
   }
 
   void Solve(int64_t row, const T* x, K* space) const {
-    const int64_t index = Find(x, size_, Select(x, size_, rank_, space));
+    const int64_t index = !IsNearAnEnd<K>(size_, rank_)
+                              ? Find(x, size_, Select(x, size_, rank_, space))
+                          : 2 * rank_ < size_ ? IndexNearAnEnd<false>(x, size_, rank_, space)
+                                              : IndexNearAnEnd<true>(x, size_, rank_, space);
     Write(row, index, x[index]);
   }
 
@@ -123,10 +126,10 @@ class Rows {
   }
 
   void Contiguous(const Device& device) const {
-    K* space = device.scratch.Take<K>(device.WorkersFor(count_, size_ + 256) * SelectSpace(size_));
+    K* space = device.scratch.Take<K>(device.WorkersFor(count_, size_ + 256) * EndSpace(size_));
     device.For(count_, size_ + 256, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
       for (int64_t row = begin; row < end; ++row) {
-        Solve(row, Start(row), space + worker * SelectSpace(size_));
+        Solve(row, Start(row), space + worker * EndSpace(size_));
       }
     });
   }
@@ -158,7 +161,7 @@ class Rows {
     const int64_t pitch = size_ + 16;  // Not a power of two, at which rows would evict each other.
     const int workers = device.WorkersFor(panels, width * size_);
     T* copies = device.scratch.Take<T>(workers * width * pitch);
-    K* space = device.scratch.Take<K>(workers * SelectSpace(size_));
+    K* space = device.scratch.Take<K>(workers * EndSpace(size_));
     device.For(panels, width * size_, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
       T* panel = copies + worker * width * pitch;
       for (int64_t i = begin; i < end; ++i) {
@@ -166,7 +169,7 @@ class Rows {
         const int64_t rows = std::min(width, inner_ - column);
         Transpose(Start(first), rows, pitch, panel);
         for (int64_t row = 0; row < rows; ++row) {
-          Solve(first + row, panel + row * pitch, space + worker * SelectSpace(size_));
+          Solve(first + row, panel + row * pitch, space + worker * EndSpace(size_));
         }
       }
     });

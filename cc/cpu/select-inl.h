@@ -220,6 +220,62 @@ K Select(const T* x, int64_t count, int64_t rank, K* space) {
   return SelectAmongKept(NarrowBy(Pivots(x, count, rank, true, space), rank, sieve), count, space);
 }
 
+// Near either end of the order, one cheap pass finds each lane's extreme in every block of vectors.
+// Those bound the key, and only the few blocks that reach the bound are read again.
+constexpr int64_t kBlockVectors = 16;
+
+template <class K>
+bool IsNearAnEnd(int64_t count, int64_t rank) {
+  return std::min(rank + 1, count - rank) * 4 * kBlockVectors * kLanes<K> <= count;
+}
+
+// Keys of work space that IndexNearAnEnd needs.
+inline int64_t EndSpace(int64_t count) {
+  return SelectSpace(count) + count / kBlockVectors + kSlack;
+}
+
+template <bool kTop, class T, class K = Key<T>>
+int64_t IndexNearAnEnd(const T* x, int64_t count, int64_t rank, K* space) {
+  constexpr int64_t kBlock = kBlockVectors * kLanes<K>;
+  const Tag<K> d;
+  const int64_t blocks = CeilDiv(count, kBlock), depth = kTop ? count - 1 - rank : rank;
+  const auto length = [&](int64_t block) { return std::min(kBlock, count - block * kBlock); };
+  K* extremes = space + SelectSpace(count);  // At the top end, with the order reversed.
+  for (int64_t block = 0; block < blocks; ++block) {
+    const T* from = x + block * kBlock;
+    auto least = Splat(kLastKey<K>);
+    ForVectors<K>(length(block), [&](int64_t i, auto part) HWY_ATTR {
+      __builtin_prefetch(from + i + 1024);
+      const auto keys = LoadKeys(from + i, part);
+      least = hn::Min(least, Inside(part, kTop ? hn::Not(keys) : keys, least));
+    });
+    StoreLanes(least, extremes + block * kLanes<K>, All());
+  }
+  const auto reaches = [&](int64_t block, K bound) HWY_ATTR {
+    return !hn::AllTrue(d, hn::Gt(LoadLanes(d, extremes + block * kLanes<K>, All()), Splat(bound)));
+  };
+  // Ties with the bound are left out, lest a constant row be kept whole.
+  const K bound = Select(extremes, blocks * kLanes<K>, depth, space);
+  int64_t kept = 0;
+  for (int64_t block = 0; block < blocks && bound > kFirstKey<K>; ++block) {
+    if (!reaches(block, bound - 1)) continue;
+    const auto band = kTop ? Band<K>{~bound + 1, kLastKey<K>} : Band<K>{kFirstKey<K>, bound - 1};
+    const int64_t inside = Sieve(x + block * kBlock, length(block), band, space + kept).inside;
+    if (band.low == band.high) std::fill_n(space + kept, inside, band.low);
+    kept += inside;
+  }
+  K key = kTop ? ~bound : bound;
+  if (depth < kept) {
+    key = SelectAmongKept<K>({kept, kTop ? kept - 1 - depth : depth, false, 0}, count, space);
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    if (!reaches(block, kTop ? ~key : key)) continue;
+    const int64_t at = Find(x + block * kBlock, length(block), key);
+    if (at < length(block)) return block * kBlock + at;
+  }
+  return 0;  // Never reached: the key is one of the row's.
+}
+
 }  // namespace manyclass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -160,17 +160,18 @@ HWY_INLINE void AddScaled(const T* from, Wide<T> factor, int64_t count, U* to) {
   });
 }
 
-// Asks for the start of a row. The processor's own prefetcher follows a long one.
+// Asks for the start of a row. The processor's own prefetcher follows a long one. It goes to the
+// second-level cache, which can wait for more lines at once than the first.
 template <class T>
 HWY_INLINE void PrefetchRow(const T* row, int64_t count) {
   const int64_t bytes = std::min<int64_t>(count * sizeof(T), 2048);
   for (int64_t i = 0; i < bytes; i += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + i);
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + i, 0, 2);
 }
 
 // How many rows of this size to ask for ahead of their use.
 inline int64_t RowsAhead(int64_t row_bytes) {
-  return std::clamp<int64_t>(4096 / std::max<int64_t>(row_bytes, 1), 1, 24);
+  return std::clamp<int64_t>(12288 / std::max<int64_t>(row_bytes, 1), 1, 24);
 }
 
 constexpr double InverseFactorial(int n) { return n < 2 ? 1 : InverseFactorial(n - 1) / n; }

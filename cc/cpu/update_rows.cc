@@ -18,11 +18,14 @@ class Sums {
  public:
   using A = Wide<T>;
 
-  Sums(const Device& device, const SparseRows& rows)
+  Sums(const Device& device, const SparseRows& rows, const void* factors = nullptr,
+       int64_t entries = 1)
       : ids(SortIds(device, rows.ids, rows.count, rows.table_rows)),
         width(rows.width),
         cost(2 * width + 16),
         values_(static_cast<const T*>(rows.values)),
+        factors_(static_cast<const A*>(factors)),
+        entries_(entries),
         stride_(ids.runs > 0 ? width + 16 : 0),  // No two workers share a cache line.
         buffers_(device.scratch.Take<A>(device.WorkersFor(ids.runs, cost) * stride_)),
         ahead_(RowsAhead(width * sizeof(T))) {}
@@ -30,11 +33,12 @@ class Sums {
   // Valid until the same worker's next call.
   const A* Of(int64_t run, int worker) const {
     const int64_t first = ids.starts[run], last = ids.starts[run + 1];
+    A* sum = buffers_ + worker * stride_;
+    if (factors_ != nullptr) return Products(first, last, sum);
     const T* row = Read(first);
     if constexpr (std::is_same_v<T, A>) {
       if (last == first + 1) return row;
     }
-    A* sum = buffers_ + worker * stride_;
     Scale(row, 1, width, sum);
     for (int64_t i = first + 1; i < last; ++i) AddScaled(Read(i), 1, width, sum);
     return sum;
@@ -51,7 +55,28 @@ class Sums {
     return values_ + ids.entries[entry].position * width;
   }
 
+  const A* Products(int64_t first, int64_t last, A* sum) const {
+    bool empty = true;
+    for (int64_t entry = first; entry < last; ++entry) {
+      if (entry + ahead_ < ids.starts[ids.runs]) {
+        const int64_t next = ids.entries[entry + ahead_].position;
+        __builtin_prefetch(factors_ + next);
+        PrefetchRow(values_ + next / entries_ * width, width);
+      }
+      const int64_t position = ids.entries[entry].position;
+      if (factors_[position] == 0) continue;
+      const T* row = values_ + position / entries_ * width;
+      empty ? Scale(row, factors_[position], width, sum)
+            : AddScaled(row, factors_[position], width, sum);
+      empty = false;
+    }
+    if (empty) std::fill_n(sum, width, 0);
+    return sum;
+  }
+
   const T* values_;
+  const A* factors_;
+  const int64_t entries_;
   const int64_t stride_;
   A* buffers_;
   const int64_t ahead_;
@@ -102,16 +127,21 @@ void Update(const UpdateRowsArgs& args, const Sums<T>& sums, int64_t begin, int6
   }
 }
 
-void UpdateRows(const Device& device, const UpdateRowsArgs& args) {
+void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {
+  const UpdateRowsArgs& args = outer.update;
   if (args.gradient.width == 0) return;
   VisitFloat(args.gradient.type, [&](auto t) HWY_ATTR {
-    const Sums<decltype(t)> sums(device, args.gradient);
+    const Sums<decltype(t)> sums(device, args.gradient, outer.factors, outer.entries);
     VisitRule(args.rule, [&](auto rule) HWY_ATTR {
       device.For(sums.ids.runs, sums.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
         Update<decltype(rule)::value>(args, sums, begin, end, worker);
       });
     });
   });
+}
+
+void UpdateRows(const Device& device, const UpdateRowsArgs& args) {
+  UpdateOuterRows(device, {args, nullptr, 1});
 }
 
 void SumRows(const Device& device, const SumRowsArgs& args) {
@@ -137,6 +167,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace manyclass::cpu {
+MC_DISPATCH(UpdateOuterRows)
 MC_DISPATCH(UpdateRows)
 MC_DISPATCH(SumRows)
 }  // namespace manyclass::cpu

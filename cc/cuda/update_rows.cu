@@ -232,6 +232,18 @@ void Run(const Device& device, const UpdateRowsArgs& args) {
   });
 }
 
+// The products pass through scratch memory, since the tree of sums reads whole rows.
+void Run(const Device& device, const UpdateOuterRowsArgs& args) {
+  UpdateRowsArgs update = args.update;
+  SparseRows& rows = update.gradient;
+  if (rows.count == 0 || rows.width == 0) return;
+  void* products = device.scratch.Take<char>(rows.count * rows.width * SizeOf(rows.type));
+  Run(device, NceLossGradArgs{rows.type, rows.type, rows.values, args.factors,
+                              rows.count / args.entries, args.entries, rows.width, products});
+  rows.values = products;
+  Run(device, update);
+}
+
 void Run(const Device& device, const SumRowsArgs& args) {
   const SparseRows& rows = args.gradient;
   if (rows.count == 0) return;

@@ -67,6 +67,28 @@ struct UpdateRows : OpDefaults {
 };
 MC_OP(UpdateRows);
 
+// Its inputs are the factors [rows, entries], and then those of UpdateRows.
+struct UpdateOuterRows : OpDefaults {
+  static constexpr std::optional<int> kFirstUpdated = 1 + UpdateRows::kTable;
+
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    Shapes rest(in.begin() + 1, in.end());
+    Expect("values", rest[kValues], {{kUnknown, kUnknown}});
+    const Shape factors = Expect("factors", in[0], {{rest[kValues].Dim(0), kUnknown}});
+    Expect("ids", rest[kIds], factors);
+    rest[kIds] = {{rest[kValues].Dim(0)}};
+    return UpdateRows::Infer(rest, attrs);
+  }
+
+  static UpdateOuterRowsArgs Bind(const Call& call) {
+    const Call rest = {call.attrs, {call.in.begin() + 1, call.in.end()}, {}};
+    return {UpdateRows::Bind(rest), call.in[0].data, call.in[0].shape.Dim(1)};
+  }
+
+  static void Check(const UpdateOuterRowsArgs& args) { UpdateRows::Check(args.update); }
+};
+MC_OP(UpdateOuterRows);
+
 struct SumRows : OpDefaults {
   static Shapes Infer(const Shapes& in, const Attrs& attrs) {
     InferSparseRows(in);

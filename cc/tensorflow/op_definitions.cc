@@ -60,6 +60,8 @@ auto InferredBy(const char* name) {
 
 // `Wide` is float64 for float64 and float32 otherwise. A `Source` is a table or its variable.
 #define FLOATS "{half, bfloat16, float, double}"
+#define RULE \
+  "rule: {'assign', 'sgd', 'momentum', 'nesterov', 'adam', 'amsgrad', 'adagrad', 'row_adagrad'}"
 #define WIDE "Wide: {float, double}"
 #define SOURCES "{half, bfloat16, float, double, resource}"
 
@@ -104,6 +106,23 @@ REGISTER_OP("Manyclass>SoftmaxCrossEntropyGrad")
     .Input("upstream: Wide")
     .Output("gradient: T")
     .SetShapeFn(InferredBy("SoftmaxCrossEntropyGrad"));
+
+REGISTER_OP("Manyclass>LinearCrossEntropy")
+    .Input("inputs: float")
+    .Input("table: Source")
+    .Input("bias: float")
+    .Input("labels: int64")
+    .Input("weights: float")
+    .Input("smoothing: float")
+    .Output("loss: float")
+    .Output("plain_loss: float")
+    .Output("ahead: float")
+    .Output("for_inputs: float")
+    .Output("for_table: float")
+    .Output("for_bias: float")
+    .Attr("Source: {float, resource}")
+    .Attr("ignore_index: int = -100")
+    .SetShapeFn(InferredBy("LinearCrossEntropy"));
 
 #define HARD_ROWS             \
   Input("probs: T")           \
@@ -200,11 +219,23 @@ REGISTER_OP("Manyclass>UpdateRows")
     .Attr("T: " FLOATS)
     .Attr(WIDE)
     .Attr("N: int >= 0")
-    .Attr(
-        "rule: {'assign', 'sgd', 'momentum', 'nesterov', 'adam', 'amsgrad', 'adagrad', "
-        "'row_adagrad'}")
+    .Attr(RULE)
     .SetIsStateful()
     .SetShapeFn(InferredBy("UpdateRows"));
+
+REGISTER_OP("Manyclass>UpdateOuterRows")
+    .Input("factors: Wide")
+    .Input("ids: int64")
+    .Input("values: T")
+    .Input("settings: Wide")
+    .Input("table: resource")
+    .Input("slots: N * resource")
+    .Attr("T: " FLOATS)
+    .Attr(WIDE)
+    .Attr("N: int >= 0")
+    .Attr(RULE)
+    .SetIsStateful()
+    .SetShapeFn(InferredBy("UpdateOuterRows"));
 
 REGISTER_OP("Manyclass>SumRows")
     .Input("ids: int64")

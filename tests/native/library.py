@@ -21,6 +21,7 @@ _SIGNATURES = {
     "GatherRowsGrad": (0, "?"),
     "KthValue": (0, "Ti"),
     "KthValueGrad": (0, "T"),
+    "LinearCrossEntropy": (0, "T"),
     "NceLoss": (2, "W"),
     "NceLossGrad": (0, "?"),
     "NoiseSample": (0, "i"),
@@ -30,9 +31,10 @@ _SIGNATURES = {
     "SoftmaxCrossEntropyGrad": (0, "T"),
     "SoftmaxStats": (0, "W"),
     "SumRows": (1, "iT"),
+    "UpdateOuterRows": (2, ""),
     "UpdateRows": (1, ""),
 }
-_FIRST_UPDATED = {"UpdateRows": 3}
+_FIRST_UPDATED = {"UpdateOuterRows": 4, "UpdateRows": 3}
 
 
 class _Tensor(ctypes.Structure):

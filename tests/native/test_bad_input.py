@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from native.arrays import FLOATS, HIGHEST, IGNORED, INT64, LOWEST, cast, wide
+from native.arrays import FLOAT32, FLOATS, HIGHEST, IGNORED, INT64, LOWEST, cast, wide
 
 SOFTMAX_ROWS = "T:ab i:a i:3 W:3"
 SOFT_ROWS = "T:ab W:ab W:"
@@ -25,6 +25,7 @@ CALLS = [
     ("GatherRowsGrad", "T:ab T:ab W:a", {}),
     ("KthValue", "T:abc i:", AXIS),
     ("KthValueGrad", "T:abc i:ac T:ac", AXIS),
+    ("LinearCrossEntropy", "f:ab f:cb f:c i:a f:a f:", IGNORING),
     (
         "NceLoss",
         "i:a1 i:ab W:0 W: T:ac T:dc",
@@ -39,6 +40,7 @@ CALLS = [
     ("SoftmaxCrossEntropyGrad", f"{SOFTMAX_ROWS} W:a4 W:a", IGNORING),
     ("SoftmaxStats", f"{SOFTMAX_ROWS} W:a", IGNORING),
     ("SumRows", "i:a T:ab", {"table_rows": "c"}),
+    ("UpdateOuterRows", "W:ad i:ad T:ab W:6 T:cb T:cb", {"rule": "momentum"}),
     ("UpdateRows", "i:a T:ab W:6 T:cb T:cb T:cb", {"rule": "adam"}),
     ("UpdateRows", "i:a T:ab W:6 T:cb T:c", {"rule": "row_adagrad"}),
 ]
@@ -65,7 +67,7 @@ def hostile_call(rng, signature, attrs):
     elif roll < 0.6 and attrs:
         name = str(rng.choice(list(attrs)))
         attrs[name] = rng.choice(INTEGERS, np.shape(attrs[name]))
-    types = {"i": INT64, "T": t, "W": wide(t)}
+    types = {"i": INT64, "f": FLOAT32, "T": t, "W": wide(t)}
     with np.errstate(over="ignore"):
         inputs = [
             cast(rng.choice(INTEGERS if kind == "i" else NUMBERS, shape), types[kind])

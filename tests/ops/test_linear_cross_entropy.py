@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -19,7 +21,9 @@ from op_support import (
 
 from tf_ops import _chunked_softmax, linear_cross_entropy
 from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._fused_softmax import linear_losses
 from tf_ops._gather_rows import Table
+from tf_ops._library import raw
 from tf_ops._scores import Scores
 from tf_ops._softmax import Softmax
 
@@ -266,3 +270,30 @@ def test_counts_the_classes_ahead_of_the_label(rng, mode):
 
     places = np.argsort(np.argsort(-(x @ w.T + b)))[np.arange(40), labels]
     assert_equal(in_mode(mode, ahead)(*map(tf.constant, (x, w, b))), places)
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("spread", [0, 1e-4, 1], ids=["even", "nearly even", "uneven"])
+def test_float32_gradients_whatever_the_forward_pass_foresaw(rng, mode, spread):
+    sources = [tensor(x, tf.float32) for x in problem(rng, rows=150, classes=300)]
+    labels = np.where(rng.random(150) < 0.1, -100, rng.integers(0, 300, 150))
+    upstream = 0.37 + spread * rng.normal(size=150)
+    holders = [sources[0], *map(tf.Variable, sources[1:])]
+    actual = with_gradients(loss_for(labels, label_smoothing=0.1), holders, upstream, mode)
+    assert_all_close(actual, reference(sources, labels, upstream, 0.1), tf.float32)
+
+
+@pytest.mark.parametrize(("weighted", "foreseen", "runs"), [(0, 0, 1), (1, 1, 1), (1, 0, 2)])
+def test_foreseen_weights_spare_a_second_run(cpu_only, rng, monkeypatch, weighted, foreseen, runs):
+    kernel = mock.Mock(wraps=raw.manyclass_linear_cross_entropy)
+    monkeypatch.setattr(raw, "manyclass_linear_cross_entropy", kernel)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+    x, w, _ = (tensor(x, tf.float32) for x in problem(rng))
+    weights = tensor(rng.uniform(size=5) if weighted else np.ones(5), tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch([x, w])
+        given = Scores([x], [Table.of(w)]), tf.constant(LABELS), Softmax(-100)
+        loss = tf.reduce_mean(weights * linear_losses(*given, weights if foreseen else None).loss)
+    expected = reference((x, w, 0), LABELS, array(weights) / 5)[1:3]
+    assert_all_close(tape.gradient(loss, [x, w]), expected, tf.float32)
+    assert kernel.call_count == runs

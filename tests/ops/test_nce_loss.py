@@ -22,6 +22,7 @@ from tf_ops import NoiseDistribution, nce_loss
 from tf_ops._nce_loss import nce_rows
 from tf_ops._scores import checked_scores
 from tf_ops._true_classes import TrueClasses
+from tf_ops._update_rows import update_rows
 
 CLASSES = 11
 PROBS = np.arange(1, CLASSES + 1) / np.arange(1, CLASSES + 1).sum()
@@ -363,3 +364,21 @@ def test_bad_arguments_are_refused_while_tracing(change, message):
     arguments = {"inputs": tf.ones([2, 3]), "weights": tf.ones([4, 3]), "labels": [0, 1]}
     with pytest.raises(ValueError, match=message):
         traced(lambda: nce_loss(**{**arguments, "negatives": [2], **change}))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_traced_update_takes_the_gradient_as_its_two_factors(rng, jit_compile):
+    start, x = rng.normal(size=(9, 4)), tf.constant(rng.normal(size=(3, 4)))
+
+    def step(table):
+        with tf.GradientTape() as tape:
+            loss = nce_loss(x, table, [1, -100, 4], [[2, 2], [0, 3], [1, 8]])
+        gradient = tape.gradient(loss, table)
+        update_rows(table, gradient.indices, gradient.values, "sgd", rate=0.5)
+        return tf.convert_to_tensor(gradient)
+
+    table = tf.Variable(start)
+    function = tf.function(step, jit_compile=jit_compile).get_concrete_function(table)
+    assert "Manyclass>UpdateOuterRows" in {op.type for op in function.graph.get_operations()}
+    function(table)
+    np.testing.assert_allclose(table, start - 0.5 * step(tf.Variable(start)), 1e-12)

@@ -64,6 +64,13 @@ def valid_calls(rng, b, c, d, k):
     along = {"x": Spec(t, b, c, d), "axis": 1}
     sparse = {"ids": labels, "values": Spec(t, b, d)}
     slot_shape, pairs = (c,) if rule == "row_adagrad" else (c, d), int(rng.integers(3))
+    step = {
+        **sparse,
+        "settings": Spec(wide, 6),
+        "table": Spec(t, c, d, variable=True),
+        "slots": [Spec(t, *slot_shape, variable=True) for _ in range(RULES[rule])],
+        "rule": rule,
+    }
     return {
         "AddRows": {"total": Spec(t, c, d), "rows": Spec(t, b, d), "first": ids(bound=c)},
         "AliasTable": {"weights": Spec(tf.float64, c)},
@@ -93,6 +100,15 @@ def valid_calls(rng, b, c, d, k):
         },
         "KthValue": {**along, "k": ids(least=1, bound=c + 1), "keepdims": flag},
         "KthValueGrad": {**along, "indices": ids(b, d, bound=c), "upstream": Spec(t, b, d)},
+        "LinearCrossEntropy": {
+            "inputs": Spec(tf.float32, b, d),
+            "table": Spec(tf.float32, c, d, **table),
+            "bias": Spec(tf.float32, c),
+            "labels": labels,
+            "weights": Spec(tf.float32, b),
+            "smoothing": Spec(tf.float32),
+            "ignore_index": -100,
+        },
         "NceLoss": {
             "labels": ids(b, 2, bound=c),
             "negatives": ids(b, k, bound=c),
@@ -126,13 +142,8 @@ def valid_calls(rng, b, c, d, k):
         },
         "SoftmaxStats": {**softmax, "reference": Spec(wide, b), "ignore_index": -100},
         "SumRows": {**sparse, "table_rows": c},
-        "UpdateRows": {
-            **sparse,
-            "settings": Spec(wide, 6),
-            "table": Spec(t, c, d, variable=True),
-            "slots": [Spec(t, *slot_shape, variable=True) for _ in range(RULES[rule])],
-            "rule": rule,
-        },
+        "UpdateOuterRows": {**step, "factors": Spec(wide, b, k), "ids": ids(b, k, bound=c)},
+        "UpdateRows": step,
     }
 
 

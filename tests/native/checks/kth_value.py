@@ -69,6 +69,16 @@ def check_ordered_and_close_values(run, rng):
         compare(run, cast(HIGHEST - rng.permutation(size), INT64), size // 3)
 
 
+def check_ranks_near_the_ends(run, rng):
+    steps = np.arange(9001)
+    rows = [make(rng, (2, 9001), dtype) for dtype in TYPES for make in (random, awkward)]
+    rows += [cast([x], FLOAT32) for x in (steps, -steps, steps * 0, steps % 16, steps // 3)]
+    rows += [cast([np.where(steps % 16, 5, LOWEST + steps // 100)], INT64)]
+    for x in rows:
+        for k in (1, 8, 9001 - 7, 9001):
+            compare(run, x, k)
+
+
 def check_more_lines_than_blocks_and_one_huge_line(run, rng):
     compare(run, random(rng, (9000, 3), FLOAT32), 2)
     compare(run, random(rng, (300, 40), FLOAT32), 17)

@@ -94,6 +94,24 @@ def check_many_and_wide_rows(run, rng):
         compare_step(run, rng, rule, FLOAT32, np.full(40, HIGHEST), 4, 8)
 
 
+def check_outer_products(run, rng):
+    """Whole numbers, so that no type rounds a product. A row with no factor holds NaN."""
+    for dtype in FLOATS:
+        for rows, entries, width in [(9, 5, 19), (300, 3, 130), (2, 0, 4), (0, 2, 4)]:
+            ids, state = rng.integers(-1, 60, (rows, entries)), normal(rng, (2, 64, width), dtype)
+            factors, values = rng.integers(-2, 3, ids.shape), rng.integers(-3, 4, (rows, width))
+            factors[:1] = 0
+            products = (factors[..., None] * values[:, None]).reshape(-1, width)
+            values = np.where(factors.any(1, keepdims=True), values, np.nan)
+            tensors = cast(factors, wide(dtype)), ids, cast(values, dtype)
+            settings = cast(SETTINGS, wide(dtype))
+            after = run("UpdateOuterRows", *tensors, settings, *state, rule="momentum")
+            distinct, sums = summed(ids.ravel(), products.astype(float), 64)
+            expected = exact(state).copy()
+            expected[:, distinct] = stepped("momentum", sums, *expected[:, distinct])
+            assert_close(np.stack(after), expected, 1)
+
+
 def check_sums(run, rng):
     for dtype in FLOATS:
         for count, width in [(1, 1), (100, 9), (600, 40)]:

@@ -1,0 +1,51 @@
+// A linear layer's softmax cross entropy together with its gradients, in float32.
+//
+//   inputs [[1]], table [[0], [0]], labels [0], weights [1]
+//   ->  loss [0.6931], for_inputs [[0]], for_table [[-0.5], [0.5]]
+//
+// It holds the logits of kLinearRows rows at a time. Those are enough for whole softmaxes, so no
+// logit is computed twice: three matrix products, where chunks of classes need four.
+#ifndef MANYCLASS_COMMON_LINEAR_CROSS_ENTROPY_H_
+#define MANYCLASS_COMMON_LINEAR_CROSS_ENTROPY_H_
+
+#include "common/softmax_cross_entropy.h"
+
+namespace manyclass {
+
+inline constexpr int64_t kLinearRows = 128;
+inline constexpr int64_t kMaxLinearClasses = 1 << 24;  // So that a float holds any id.
+
+// The gradients are those of sum(weights * loss). A row whose label is ignored or out of range is
+// never read and adds nothing to them.
+struct LinearCrossEntropyArgs {
+  const float* inputs;     // [rows, width]
+  const float* table;      // [classes, width]
+  const float* bias;       // [classes]
+  const int64_t* labels;   // [rows]
+  const float* weights;    // [rows]
+  const float* smoothing;  // One number.
+  int64_t rows, width, classes, ignore_index;
+
+  float *loss, *plain_loss, *ahead;  // [rows], as SoftmaxCrossEntropy gives them.
+  float *for_inputs, *for_table, *for_bias;
+
+  // The softmax of `count` rows from `first` on. It writes their three results, and `slopes`.
+  MC_INLINE SoftmaxCrossEntropyArgs Softmax(int64_t first, int64_t count, const float* logits,
+                                            const Span* span, const void* settings,
+                                            void* slopes) const {
+    return {{DType::kFloat32, logits, labels + first, span, settings, count, classes, ignore_index},
+            nullptr,
+            0,
+            Margin::kNone,
+            nullptr,
+            0,
+            loss + first,
+            plain_loss + first,
+            ahead + first,
+            slopes};
+  }
+};
+
+}  // namespace manyclass
+
+#endif  // MANYCLASS_COMMON_LINEAR_CROSS_ENTROPY_H_

@@ -1,0 +1,236 @@
+// The logits lie class by class, so a vector spans rows of the batch and each product broadcasts
+// the table's numbers from where they lie. Only the small operands are repacked.
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/linear_cross_entropy.cc"
+#include "hwy/foreach_target.h"
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace manyclass::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kRows = kLinearRows, kStep = kLanes<float>;
+// A tile of a product stays in registers, of which only AVX-512 has 32.
+constexpr int kHeight = 6, kVectors = kStep == 16 ? 4 : 2, kWidth = kVectors * kStep;
+constexpr int64_t kChunk = 16 * kHeight;  // Classes whose logits stay in cache between two uses.
+
+struct Strided {
+  const float* data;
+  int64_t down, across;
+};
+
+// c = a * b or c += a * b, for a [height, depth] and b [depth, width], up to kHeight and kWidth.
+// The rows of b are readable for all of kWidth. Each step of depth asks for a line from `soon` on.
+template <bool kAdds>
+HWY_NOINLINE void Tile(Strided a, const float* b, int64_t b_stride, float* c, int64_t c_stride,
+                       int64_t height, int64_t depth, int64_t width, const float* soon,
+                       int64_t soon_stride) {
+  Vec<float> sums[kHeight][kVectors];
+  const float* rows[kHeight];
+#pragma GCC unroll 8
+  for (int i = 0; i < kHeight; ++i) {
+    const int64_t row = std::min<int64_t>(i, height - 1);
+    rows[i] = a.data + row * a.down;
+    if (kAdds) PrefetchRow(c + row * c_stride, kWidth);
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = Splat(0.f);
+  }
+  for (int64_t k = 0, at = 0; k < depth; ++k, at += a.across, b += b_stride, soon += soon_stride) {
+    __builtin_prefetch(soon, 0, 2);
+    Vec<float> parts[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) parts[j] = Load(b + j * kStep, All());
+#pragma GCC unroll 8
+    for (int i = 0; i < kHeight; ++i) {
+      const auto factor = Splat(rows[i][at]);
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, parts[j], sums[i][j]);
+    }
+  }
+  HWY_ALIGN float tile[kHeight][kWidth];
+#pragma GCC unroll 8
+  for (int i = 0; i < kHeight; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) Store(sums[i][j], tile[i] + j * kStep, All());
+  }
+  for (int64_t i = 0; i < height; ++i) {
+    kAdds ? AddScaled(tile[i], 1, width, c + i * c_stride)
+          : Scale(tile[i], 1, width, c + i * c_stride);
+  }
+}
+
+// Up to kRows rows of the batch. Arrays of rows are padded to `lanes` with rows that do not count.
+struct Block {
+  const LinearCrossEntropyArgs& args;
+  float* logits;      // [classes, kRows], and then their gradient.
+  float* transposed;  // The inputs as panels [kRows / kWidth, width, kWidth]...
+  float* panels;      // ...and as [ceil(width / kWidth), kRows, kWidth].
+  int64_t count = 0, lanes = 0;
+  float label[kRows] = {}, own_score[kRows] = {};  // The label is -1 if the row does not count.
+  float shift[kRows] = {}, others[kRows] = {}, uniform[kRows] = {}, target[kRows] = {};
+
+  void Pack(int64_t first, const SoftmaxRows& rows) {
+    const int64_t width = args.width;
+    count = rows.rows, lanes = CeilDiv(count, kWidth) * kWidth;
+    for (int64_t r = 0; r < lanes; ++r) {
+      const bool counts = r < count && rows.Counts(r);
+      const float* input = counts ? args.inputs + (first + r) * width : nullptr;
+      const int64_t id = counts ? rows.labels[r] : -1;
+      label[r] = static_cast<float>(id);
+      own_score[r] = counts ? Dot(input, args.table + id * width, width) + args.bias[id] : 0;
+      for (int64_t d = 0; d < CeilDiv(width, kWidth) * kWidth; ++d) {
+        const float x = counts && d < width ? input[d] : 0;
+        panels[(d / kWidth * kRows + r) * kWidth + d % kWidth] = x;
+        if (d < width) transposed[(r / kWidth * width + d) * kWidth + r % kWidth] = x;
+      }
+    }
+  }
+
+  // Finds the logits of the classes [begin, end), and merges their statistics into `stats`.
+  void Forward(int64_t begin, int64_t end, RowStats<float>* stats) const {
+    const int64_t width = args.width;
+    for (int64_t r = 0; r < lanes; r += kWidth) {
+      for (int64_t c = begin; c < end; c += kHeight) {
+        const float* rows = args.table + c * width;
+        Tile<false>({rows, width, 1}, transposed + r * width, kWidth, logits + c * kRows + r, kRows,
+                    std::min<int64_t>(kHeight, end - c), width, kWidth, rows + kHeight * width,
+                    kHeight);
+      }
+    }
+    const auto nothing = Splat<float>(-INFINITY), zero = Splat(0.f), one = Splat(1.f);
+    for (int64_t r = 0; r < lanes; r += kStep) {
+      const auto labels = Load(label + r, All()), to_beat = Load(own_score + r, All());
+      auto largest = nothing, sum = zero, own = zero, total = zero, ahead = zero;
+      for (int64_t c = begin; c < end; ++c) {
+        const auto id = Splat(static_cast<float>(c));
+        const auto logit = hn::Add(Load(logits + c * kRows + r, All()), Splat(args.bias[c]));
+        const auto is_own = hn::Eq(id, labels);
+        const auto wins = hn::Or(hn::And(hn::Lt(id, labels), hn::Ge(logit, to_beat)),
+                                 hn::AndNot(is_own, hn::Gt(logit, to_beat)));
+        const auto other = hn::IfThenElse(is_own, nothing, logit);
+        own = hn::IfThenElse(is_own, logit, own);
+        total = hn::Add(total, hn::IfThenZeroElse(is_own, logit));
+        ahead = hn::Add(ahead, hn::IfThenElseZero(wins, one));
+        largest = hn::Max(largest, other);
+        Store(other, logits + c * kRows + r, All());
+      }
+      const auto safe = hn::IfThenZeroElse(hn::Eq(largest, nothing), largest);
+      for (int64_t c = begin; c < end; ++c) {
+        sum = hn::Add(sum, Exp(hn::Sub(Load(logits + c * kRows + r, All()), safe)));
+      }
+      float found[kRowStatsSize][kStep];
+      int field = 0;
+      for (const auto& values : {largest, sum, own, total, ahead}) {
+        Store(values, found[field++], All());
+      }
+      for (int64_t i = 0; i < kStep; ++i) {
+        stats[r + i] =
+            Merge(stats[r + i], {found[0][i], found[1][i], found[2][i], found[3][i], found[4][i]});
+      }
+    }
+  }
+
+  // Adds the part of the classes [begin, end) to the gradients. `for_inputs` is [width, kRows].
+  void Backward(int64_t begin, int64_t end, float* for_inputs) const {
+    const int64_t width = args.width;
+    for (int64_t c = begin; c < end; ++c) {
+      auto total = Splat(0.f);
+      PrefetchRow(logits + (c + 8) * kRows, kRows);
+      for (int64_t r = 0; r < lanes; r += kStep) {
+        const auto labels = Load(label + r, All());
+        const auto power =
+            Exp(hn::Sub(Load(logits + c * kRows + r, All()), Load(shift + r, All())));
+        const auto slope =
+            hn::IfThenElse(hn::Eq(labels, Splat(static_cast<float>(c))), Load(target + r, All()),
+                           hn::MulAdd(power, Load(others + r, All()), Load(uniform + r, All())));
+        const auto kept = hn::IfThenZeroElse(hn::Lt(labels, Splat(0.f)), slope);
+        total = hn::Add(total, kept);
+        Store(kept, logits + c * kRows + r, All());
+      }
+      args.for_bias[c] += Sum(total);
+    }
+    for (int64_t c = begin; c < end; c += kHeight) {
+      for (int64_t d = 0; d < width; d += kWidth) {
+        Tile<true>({logits + c * kRows, kRows, 1}, panels + d * kRows, kWidth,
+                   args.for_table + c * width + d, width, std::min<int64_t>(kHeight, end - c),
+                   count, std::min<int64_t>(kWidth, width - d),
+                   args.table + c * width + d * kHeight, kHeight * kWidth / kRows + 1);
+      }
+    }
+    for (int64_t d = 0; d < width; d += kHeight) {
+      for (int64_t r = 0; r < lanes; r += kWidth) {
+        const float* column = args.table + begin * width + d;
+        Tile<true>({column, 1, width}, logits + begin * kRows + r, kRows,
+                   for_inputs + d * kRows + r, kRows, std::min<int64_t>(kHeight, width - d),
+                   end - begin, kWidth, column, 0);
+      }
+    }
+  }
+};
+
+void LinearCrossEntropy(const Device& device, const LinearCrossEntropyArgs& args) {
+  const int64_t width = args.width, chunks = CeilDiv(args.classes, kChunk);
+  // Each part keeps sums of its own, so that no result depends on which thread is faster.
+  const int64_t parts = device.WorkersFor(chunks, kChunk * (width + 1) * kStep);
+  const auto for_chunks = [&](auto body) HWY_ATTR {
+    device.For(parts, INT32_MAX, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t part = begin; part < end; ++part) {
+        for (int64_t i = chunks * part / parts; i < chunks * (part + 1) / parts; ++i) {
+          body(i * kChunk, std::min(args.classes, (i + 1) * kChunk), part);
+        }
+      }
+    });
+  };
+  Zero(device, args.for_table, args.classes * width * sizeof(float));
+  Zero(device, args.for_bias, args.classes * sizeof(float));
+  Block block = {args, device.scratch.Take<float>(args.classes * kRows),
+                 device.scratch.Take<float>(width * kRows),
+                 device.scratch.Take<float>((width + kWidth) * kRows)};
+  PreferHugePages(block.logits, args.classes * kRows * sizeof(float));
+  auto* stats = device.scratch.Take<RowStats<float>>(parts * kRows);
+  float* for_inputs = device.scratch.Take<float>(parts * width * kRows);
+  const Span span = {0, args.classes, args.classes};
+  const SoftmaxSettings<float> settings = {1, *args.smoothing, INFINITY};
+
+  for (int64_t first = 0; first < args.rows; first += kRows) {
+    RowSlopes<float> slopes[kRows];
+    const int64_t count = std::min(kRows, args.rows - first);
+    const auto softmax = args.Softmax(first, count, nullptr, &span, &settings, slopes);
+    block.Pack(first, softmax.in);
+    std::fill_n(stats, parts * kRows, NoStats<float>());
+    for_chunks([&](int64_t begin, int64_t end, int64_t part)
+                   HWY_ATTR { block.Forward(begin, end, stats + part * kRows); });
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t p = 1; p < parts; ++p) stats[r] = Merge(stats[r], stats[p * kRows + r]);
+      FinishRow(softmax, r, stats[r]);
+      const float weight = args.weights[first + r];
+      if (weight == 0) block.label[r] = -1;
+      block.shift[r] = slopes[r].shift, block.others[r] = weight * slopes[r].others;
+      block.uniform[r] = weight * slopes[r].uniform, block.target[r] = weight * slopes[r].target;
+    }
+    std::fill_n(for_inputs, parts * width * kRows, 0.f);
+    for_chunks([&](int64_t begin, int64_t end, int64_t part)
+                   HWY_ATTR { block.Backward(begin, end, for_inputs + part * width * kRows); });
+    for (int64_t p = 1; p < parts; ++p) {
+      AddScaled(for_inputs + p * width * kRows, 1, width * kRows, for_inputs);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t d = 0; d < width; ++d) {
+        args.for_inputs[(first + r) * width + d] = for_inputs[d * kRows + r];
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace manyclass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace manyclass::cpu {
+MC_DISPATCH(LinearCrossEntropy)
+}  // namespace manyclass::cpu
+#endif

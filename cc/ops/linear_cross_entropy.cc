@@ -1,0 +1,54 @@
+#include "ops/labels.h"
+#include "ops/op.h"
+
+namespace manyclass::ops {
+namespace {
+
+struct LinearCrossEntropy : OpDefaults {
+  enum { kInputs, kTable, kBias, kLabels, kWeights, kSmoothing };
+
+  static Shapes Infer(const Shapes& in, const Attrs&) {
+    const Shape inputs = Expect("inputs", in[kInputs], {{kUnknown, kUnknown}});
+    const Shape table = Expect("table", in[kTable], {{kUnknown, inputs.Dim(1)}});
+    if (table.Dim(0) == 0 || table.Dim(0) > kMaxLinearClasses) {
+      Refuse("`table` must have from 1 to 2^24 rows, got shape ", table);
+    }
+    const Shape bias = Expect("bias", in[kBias], table.Front());
+    const Shape rows = Expect("labels", in[kLabels], inputs.Front());
+    Expect("weights", in[kWeights], rows);
+    Expect("smoothing", in[kSmoothing], {});
+    return {rows, rows, rows, inputs, table, bias};
+  }
+
+  static LinearCrossEntropyArgs Bind(const Call& call) {
+    const auto floats = [](const Buffer& buffer) {
+      if (buffer.type != DType::kFloat32) Refuse("`inputs` and `table` must be float32");
+      return static_cast<float*>(buffer.data);
+    };
+    const Shape& table = call.in[kTable].shape;
+    return {floats(call.in[kInputs]),
+            floats(call.in[kTable]),
+            floats(call.in[kBias]),
+            call.in[kLabels].ints(),
+            floats(call.in[kWeights]),
+            floats(call.in[kSmoothing]),
+            call.in[kLabels].size(),
+            table.Dim(1),
+            table.Dim(0),
+            call.attrs.Int("ignore_index"),
+            floats(call.out[0]),
+            floats(call.out[1]),
+            floats(call.out[2]),
+            floats(call.out[3]),
+            floats(call.out[4]),
+            floats(call.out[5])};
+  }
+
+  static void Check(const LinearCrossEntropyArgs& args) {
+    CheckIds("labels", args.labels, args.rows, args.classes, args.ignore_index);
+  }
+};
+MC_OP(LinearCrossEntropy);
+
+}  // namespace
+}  // namespace manyclass::ops

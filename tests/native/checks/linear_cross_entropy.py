@@ -1,0 +1,52 @@
+import numpy as np
+
+from native.arrays import FLOAT32, IGNORED, assert_close, assert_equal, cast, exact, normal
+
+
+def fused(run, x, table, bias, labels, weights, smoothing=0.0):
+    tensors = x, table, bias, labels, weights, cast(smoothing, FLOAT32)
+    return run("LinearCrossEntropy", *tensors, ignore_index=IGNORED)
+
+
+def compare(run, rng, rows, width, classes, smoothing):
+    x, table = normal(rng, (rows, width), FLOAT32), normal(rng, (classes, width), FLOAT32)
+    table /= np.float32(np.sqrt(width + 1))
+    bias, weights = normal(rng, classes, FLOAT32), normal(rng, rows, FLOAT32)
+    labels, counts = rng.integers(classes, size=rows), np.arange(rows) % 7 != 2
+    logits = exact(x) @ exact(table).T + exact(bias)
+    log_probs = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    marks = np.arange(classes) == labels[:, None]
+    targets = (1 - smoothing) * marks + smoothing / classes
+    slopes = (np.exp(log_probs) - targets) * (weights * counts)[:, None]
+    expected = [
+        -(targets * log_probs).sum(1) * counts,
+        -log_probs[marks] * counts,
+        (logits > logits[marks][:, None]).sum(1) * counts,
+        slopes @ exact(table),
+        slopes.T @ exact(x),
+        slopes.sum(0),
+    ]
+    x[~counts] = np.nan
+    found = fused(run, x, table, bias, np.where(counts, labels, IGNORED), weights, smoothing)
+    for one, other in zip(found, expected, strict=True):
+        assert_close(one, other, 10)
+
+
+def check_sizes_around_the_tiles(run, rng):
+    for sizes in [(1, 1, 1), (0, 3, 4), (5, 0, 7), (65, 7, 13), (9, 70, 97), (131, 5, 200)]:
+        compare(run, rng, *sizes, smoothing=0.25 * rng.integers(2))
+
+
+def check_classes_split_among_threads(run, rng):
+    compare(run, rng, 3, 24, 1000, 0.0)
+
+
+def check_ties_masked_classes_and_bad_labels(run, rng):
+    bias, ones = cast([0, 0, -np.inf, 0] + [-np.inf] * 100, FLOAT32), np.ones(3, FLOAT32)
+    table = np.zeros((104, 1), FLOAT32)
+    loss, _, ahead, *_, for_bias = fused(
+        run, ones[:, None], table, bias, np.int64([3, 0, 104]), ones
+    )
+    assert_close(loss, np.array([np.log(3), np.log(3), np.nan]))
+    assert_equal(ahead, [2, 0, np.nan])
+    assert_close(for_bias, np.pad([-1 / 3, 2 / 3, 0, -1 / 3], (0, 100)), 1)

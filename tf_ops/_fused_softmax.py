@@ -1,0 +1,76 @@
+"""A linear layer's softmax loss on the CPU, with the gradients found in the forward pass.
+
+That takes three matrix products where `chunked_losses` takes four, but must foresee the upstream
+gradient up to a factor. If it turns out otherwise, the backward pass runs the kernel again.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ops import _internals
+from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._library import raw
+from tf_ops._scores import Scores
+from tf_ops._softmax import RowLosses, Softmax
+
+MOST_CLASSES = 200_000  # The kernel holds 512 bytes for each.
+_ROUNDING = 4e-7
+
+_internals.declare_read_only("Manyclass>LinearCrossEntropy")
+tf.no_gradient("Manyclass>LinearCrossEntropy")
+
+
+def _fuses(scores: Scores) -> bool:
+    table, *others = scores.tables
+    plain = not (others or scores.normalize or scores.link) and table.shape.rank == 2
+    fits = table.dtype == scores.dtype == tf.float32 and 0 < (table.shape[0] or 0) <= MOST_CLASSES
+    # XLA would copy the table's gradient at the branch, and on a GPU cuBLAS is faster.
+    suits = not _internals.in_xla() and not tf.config.get_visible_devices("GPU")
+    return plain and fits and suits and _internals.may_need_gradients()
+
+
+def linear_losses(
+    scores: Scores, labels: tf.Tensor, softmax: Softmax, weights: tf.Tensor | None = None
+) -> RowLosses:
+    """The losses over all classes, for a `softmax` with no scale, filter or margin.
+
+    `weights` are those by which the caller will multiply the losses. They affect only the time.
+    """
+    table = scores.tables[0]
+    classes = table.shape[0] or table.dense_shape()[0]
+    if not _fuses(scores):
+        return chunked_losses(scores, labels, softmax, Shard.whole(classes))
+    inputs, bias = scores.inputs[0], tf.zeros([classes])
+    if scores.bias:
+        bias = tf.reshape(scores.bias.gather(tf.range(classes, dtype=tf.int64), tf.float32), [-1])
+    counted = tf.not_equal(labels, softmax.ignore_index)
+    foreseen = tf.where(counted, 1.0 if weights is None else tf.stop_gradient(weights), 0.0)
+
+    def run(weights: tf.Tensor) -> list[tf.Tensor]:
+        outputs = raw.manyclass_linear_cross_entropy(
+            inputs, table.source, bias, labels, weights, softmax.smoothing, softmax.ignore_index
+        )
+        return list(map(tf.stop_gradient, outputs))
+
+    loss, plain_loss, ahead, *found = run(foreseen)
+
+    def gradients(upstream: tf.Tensor) -> list[tf.Tensor | None]:
+        upstream = tf.where(counted, tf.convert_to_tensor(upstream), 0.0)
+        wanted, had = (tf.cast(x, tf.float64) for x in (upstream, foreseen))
+        factor = tf.math.divide_no_nan(tf.reduce_sum(wanted * had), tf.reduce_sum(had * had))
+        right = tf.reduce_all(tf.abs(wanted - factor * had) <= _ROUNDING * tf.abs(wanted))
+        factor = tf.where(right, tf.cast(factor, tf.float32), 1.0)
+        for_inputs, for_table, for_bias = (
+            factor * x for x in tf.cond(right, lambda: found, lambda: run(upstream)[3:])
+        )
+        if not scores.bias:
+            return [None, for_inputs, for_table]
+        return [None, for_inputs, for_table, tf.reshape(for_bias, scores.bias.dense_shape())]
+
+    @tf.custom_gradient
+    def with_gradients(loss: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        return tf.identity(loss), gradients
+
+    sources = [inputs, *(w.gradient_target() for w in scores.weights)]
+    return RowLosses(with_gradients(loss, *sources), plain_loss, ahead, None)
