@@ -57,8 +57,8 @@ void Project(const GatherRowsGradArgs& args, int64_t index) {
   const auto along = Splat(Dot(upstream, row, args.width));
   const auto inverse_norm = Splat(static_cast<const A*>(args.inverse_norms)[index]);
   ForVectors<A>(args.width, [&](int64_t i, auto part) HWY_ATTR {
-    __builtin_prefetch(upstream + i + 1024);
-    __builtin_prefetch(row + i + 1024);
+    __builtin_prefetch(upstream + i + 1024, 0, 2);
+    __builtin_prefetch(row + i + 1024, 0, 2);
     const auto across = hn::NegMulAdd(along, Load(row + i, part), Load(upstream + i, part));
     Store(hn::Mul(across, inverse_norm), gradient + i, part);
   });

@@ -70,7 +70,7 @@ int64_t Find(const T* x, int64_t count, Key<T> key) {
   const Tag<Key<T>> d;
   int64_t i = 0;
   for (; i + kLanes<Key<T>> <= count; i += kLanes<Key<T>>) {
-    __builtin_prefetch(x + i + 1024);
+    __builtin_prefetch(x + i + 1024, 0, 2);
     const auto equal = hn::Eq(LoadKeys(x + i, All()), Splat(key));
     if (!hn::AllFalse(d, equal)) return i + hn::FindKnownFirstTrue(d, equal);
   }
@@ -94,7 +94,7 @@ Tallies Sieve(const T* x, int64_t count, const Band<K> band, K* kept) {
   const int64_t moves = band.low < band.high;
   int64_t below = 0, inside = 0;
   ForVectors<K>(count, [&](int64_t i, auto part) HWY_ATTR {
-    __builtin_prefetch(x + i + 1024);
+    __builtin_prefetch(x + i + 1024, 0, 2);
     const auto keys = LoadKeys(x + i, part);
     const auto less = hn::Lt(keys, Splat(band.low));
     const auto within = Among(d, part, hn::ExclusiveNeither(less, hn::Gt(keys, Splat(band.high))));
@@ -245,7 +245,6 @@ int64_t IndexNearAnEnd(const T* x, int64_t count, int64_t rank, K* space) {
     const T* from = x + block * kBlock;
     auto least = Splat(kLastKey<K>);
     ForVectors<K>(length(block), [&](int64_t i, auto part) HWY_ATTR {
-      __builtin_prefetch(from + i + 1024);
       const auto keys = LoadKeys(from + i, part);
       least = hn::Min(least, Inside(part, kTop ? hn::Not(keys) : keys, least));
     });
