@@ -79,6 +79,11 @@ class RowStep(_optimizer_internals.Base):
         if self.partner and not self.partner.built:
             self.partner.build([v for v in variables if self.partner_owns(v)])
 
+    def save_own_variables(self, store: Any) -> None:
+        """Keras' would hold two copies of each slot, since the store copies an array again."""
+        for index, variable in enumerate(self.variables):
+            store[str(index)] = variable
+
     def finalize_variable_values(self, var_list: Any) -> None:
         super().finalize_variable_values([v for v in var_list if not self.partner_owns(v)])
         if self.partner:
