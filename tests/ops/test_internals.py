@@ -92,3 +92,21 @@ def test_needs_gradient(monkeypatch):
         y = tf.math.nextafter(x, 2.0)
     tape.gradient(y, x)
     assert wanted == [True, False]
+
+
+def test_in_saving(tmp_path):
+    module = tf.Module()
+    module.ask = tf.function(lambda: tf.constant(_internals.in_saving()), [], autograph=False)
+    assert not module.ask()
+    tf.saved_model.save(module, tmp_path)
+    assert tf.saved_model.load(tmp_path).ask()
+
+
+@every_mode
+def test_may_need_gradients(mode):
+    def outside_and_inside():
+        outside = _internals.may_need_gradients()
+        with tf.GradientTape():
+            return tf.constant([outside, _internals.may_need_gradients()])
+
+    assert_equal(in_mode(mode, outside_and_inside)(), [False, True])
