@@ -130,6 +130,11 @@ def replica_ids(strategy: tf.distribute.Strategy) -> list[int]:
     return [extended._get_replica_id_in_sync_group(i) for i in range(len(extended.worker_devices))]
 
 
+def replicas_can_branch() -> bool:
+    """Whether the strategy lets a replica update variables inside its own `tf.cond`."""
+    return tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
 def scope_of_model(model: keras.Model) -> contextlib.AbstractContextManager:
     """The scope of the strategy under which the model was made, unless one is open already."""
     strategy = model._distribute_strategy

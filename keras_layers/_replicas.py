@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_layers._internals import keeping_added_losses
+from keras_layers._internals import keeping_added_losses, replicas_can_branch
 
 
 def count() -> int:
@@ -119,7 +119,7 @@ def only_if(condition: tf.Tensor | None, step: Callable[[], None]) -> None:
     """Runs `step`, which may use collectives, unless a condition that all replicas share fails."""
     if condition is None:
         step()
-    elif tf.__internal__.distribute.strategy_supports_no_merge_call():
+    elif replicas_can_branch():
         tf.cond(condition, step, lambda: None)
     else:
 

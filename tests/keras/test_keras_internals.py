@@ -265,3 +265,10 @@ def test_loss_scaling_hands_our_optimizers_the_sparse_gradient():
     scaler.apply_gradients([(tf.IndexedSlices(tf.fill([1, 2], 4.0), tf.constant([2])), table)])
     assert_equal(table.numpy()[:, 0], [1, 1, 0, 1])
     assert int(scaler.step_counter) == 1
+
+
+def test_replicas_can_branch():
+    reduction = tf.distribute.ReductionToOneDevice()
+    assert _internals.replicas_can_branch()
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction).scope():
+        assert not _internals.replicas_can_branch()
