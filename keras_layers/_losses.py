@@ -11,7 +11,7 @@ from keras_layers._margins import margin_config, margin_triple
 from keras_layers._reduction import reduce_rows
 from tf_ops import cross_entropy, margin_cross_entropy, softmax_cross_entropy
 from tf_ops._arguments import as_float, as_int, as_positive, as_tensor, wide, with_shape
-from tf_ops._cross_entropy import _with_dense_axis, soft_cross_entropy
+from tf_ops._cross_entropy import soft_cross_entropy, with_dense_axis
 from tf_ops._true_classes import TrueClasses
 
 
@@ -49,7 +49,7 @@ class _RowLoss(keras.losses.Loss):
         if self._has_classes and isinstance(y_pred, tf.RaggedTensor):
             # `tf.ragged.constant` makes the axis of classes ragged too.
             y_true, y_pred = (
-                _with_dense_axis(x, y_pred.shape.rank - 1) if isinstance(x, tf.RaggedTensor) else x
+                with_dense_axis(x, y_pred.shape.rank - 1) if isinstance(x, tf.RaggedTensor) else x
                 for x in (y_true, y_pred)
             )
         if isinstance(y_pred, tf.RaggedTensor):

@@ -23,14 +23,14 @@ def _on_rows(loss_of: Callable[[Any, Any], tf.Tensor], scores: Any, labels: Any)
             f"{type(scores).__name__} and {type(labels).__name__}."
         )
     # `tf.ragged.constant` makes the axis of classes ragged too, though its rows are equally long.
-    scores, labels = (_with_dense_axis(x, scores.shape.rank - 1) for x in (scores, labels))
+    scores, labels = (with_dense_axis(x, scores.shape.rank - 1) for x in (scores, labels))
     if not isinstance(scores, tf.RaggedTensor):
         return loss_of(scores, labels)
     labels = labels.with_row_splits_dtype(scores.row_splits.dtype)
     return tf.ragged.map_flat_values(loss_of, scores, labels)
 
 
-def _with_dense_axis(x: tf.RaggedTensor, axis: int) -> Any:
+def with_dense_axis(x: tf.RaggedTensor, axis: int) -> Any:
     if x.ragged_rank != axis:
         return x
     lengths = x.nested_row_lengths()[-1]

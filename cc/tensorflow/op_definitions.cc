@@ -60,8 +60,6 @@ auto InferredBy(const char* name) {
 
 // `Wide` is float64 for float64 and float32 otherwise. A `Source` is a table or its variable.
 #define FLOATS "{half, bfloat16, float, double}"
-#define RULE \
-  "rule: {'assign', 'sgd', 'momentum', 'nesterov', 'adam', 'amsgrad', 'adagrad', 'row_adagrad'}"
 #define WIDE "Wide: {float, double}"
 #define SOURCES "{half, bfloat16, float, double, resource}"
 
@@ -210,32 +208,25 @@ REGISTER_OP("Manyclass>AddRows")
     .Attr("T: " FLOATS)
     .SetShapeFn(InferredBy("AddRows"));
 
-REGISTER_OP("Manyclass>UpdateRows")
-    .Input("ids: int64")
-    .Input("values: T")
-    .Input("settings: Wide")
-    .Input("table: resource")
-    .Input("slots: N * resource")
-    .Attr("T: " FLOATS)
-    .Attr(WIDE)
-    .Attr("N: int >= 0")
-    .Attr(RULE)
-    .SetIsStateful()
-    .SetShapeFn(InferredBy("UpdateRows"));
+#define ROW_STEP                                                                           \
+  Input("ids: int64")                                                                      \
+      .Input("values: T")                                                                  \
+      .Input("settings: Wide")                                                             \
+      .Input("table: resource")                                                            \
+      .Input("slots: N * resource")                                                        \
+      .Attr("T: " FLOATS)                                                                  \
+      .Attr(WIDE)                                                                          \
+      .Attr("N: int >= 0")                                                                 \
+      .Attr(                                                                               \
+          "rule: {'assign', 'sgd', 'momentum', 'nesterov', 'adam', 'amsgrad', 'adagrad', " \
+          "'row_adagrad'}")                                                                \
+      .SetIsStateful()
+
+REGISTER_OP("Manyclass>UpdateRows").ROW_STEP.SetShapeFn(InferredBy("UpdateRows"));
 
 REGISTER_OP("Manyclass>UpdateOuterRows")
     .Input("factors: Wide")
-    .Input("ids: int64")
-    .Input("values: T")
-    .Input("settings: Wide")
-    .Input("table: resource")
-    .Input("slots: N * resource")
-    .Attr("T: " FLOATS)
-    .Attr(WIDE)
-    .Attr("N: int >= 0")
-    .Attr(RULE)
-    .SetIsStateful()
-    .SetShapeFn(InferredBy("UpdateOuterRows"));
+    .ROW_STEP.SetShapeFn(InferredBy("UpdateOuterRows"));
 
 REGISTER_OP("Manyclass>SumRows")
     .Input("ids: int64")
