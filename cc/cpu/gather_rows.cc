@@ -11,27 +11,28 @@ namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T, class Table>
-void Gather(const GatherRowsArgs& args, int64_t begin, int64_t end) {
+void Gather(const GatherRowsArgs args, int64_t begin, int64_t end) {
   using A = Wide<T>;
   const int64_t width = args.width, size = args.groups * width;
-  const int64_t ahead = RowsAhead(size * sizeof(Table));
   const auto* table = static_cast<const Table*>(args.table);
+  auto* rows = static_cast<T*>(args.rows);
   for (int64_t i = begin; i < end; ++i) {
-    if (i + ahead < end && InRange(args.ids[i + ahead], args.table_rows)) {
-      PrefetchRow(table + args.ids[i + ahead] * size, size);
+    if (InRange(args.ids[i], args.table_rows)) PrefetchRow(table + args.ids[i] * size, size);
+  }
+  if (size == 1 && !args.normalize) {  // A bias. Masked vector moves would cost more than the miss.
+    for (int64_t i = begin; i < end; ++i) {
+      rows[i] = InRange(args.ids[i], args.table_rows) ? Narrow<T>(Widen(table[args.ids[i]])) : T{};
     }
-    const bool found = InRange(args.ids[i], args.table_rows);
+    return;
+  }
+  for (int64_t i = begin; i < end; ++i) {
     for (int64_t group = 0; group < args.groups; ++group) {
-      T* to = static_cast<T*>(args.rows) + i * size + group * width;
+      T* to = rows + i * size + group * width;
       A factor = 0;
-      if (found) {
+      if (InRange(args.ids[i], args.table_rows)) {
         const Table* from = table + args.ids[i] * size + group * width;
         factor = args.normalize ? InverseNorm(Dot(from, from, width)) : 1;
-        if (width == 1) {  // A bias. Masked vector moves would cost more than the cache miss.
-          *to = Narrow<T>(Widen(*from) * factor);
-        } else {
-          Scale(from, factor, width, to);
-        }
+        Scale(from, factor, width, to);
       } else {
         std::fill_n(to, width, T{});
       }
@@ -42,9 +43,12 @@ void Gather(const GatherRowsArgs& args, int64_t begin, int64_t end) {
 
 void GatherRows(const Device& device, const GatherRowsArgs& args) {
   VisitWithTable(args.type, args.table_type, [&](auto t, auto table) HWY_ATTR {
-    device.For(args.count, args.groups * args.width + 16,
-               [&](int64_t begin, int64_t end, int)
-                   HWY_ATTR { Gather<decltype(t), decltype(table)>(args, begin, end); });
+    const int64_t size = args.groups * args.width, burst = RowsAtOnce(size * sizeof(table));
+    device.For(args.count, size + 16, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (; begin < end; begin += burst) {
+        Gather<decltype(t), decltype(table)>(args, begin, std::min(begin + burst, end));
+      }
+    });
   });
 }
 

@@ -12,29 +12,70 @@ namespace {
 
 constexpr int64_t kBlock = 32;  // Entries whose rows stay in cache between two passes.
 
-// Walks the (row, entry) pairs ahead of the arithmetic, and asks for their rows of the tables.
+// Walks the (row, entry) pairs ahead of the arithmetic, and asks for their rows in bursts.
 template <class Table>
 class Prefetcher {
  public:
   Prefetcher(const NceLossArgs& args, int64_t begin, int64_t end)
-      : args_(args), row_(begin), end_(args.Entries() > 0 ? end : begin) {
-    for (int i = 0; i < 2 * kBlock; ++i) Advance();
-  }
+      : args_(args), row_(begin), end_(end) {}
 
-  void Advance() {
-    if (row_ == end_) return;
-    const int64_t id = args_.Id(row_, entry_);
-    for (int p = 0; p < args_.num_pairs && InRange(id, args_.num_classes); ++p) {
-      const NcePair& pair = args_.pairs[p];
-      PrefetchRow(static_cast<const Table*>(pair.table) + id * pair.width, pair.width);
-    }
-    if (++entry_ == args_.Entries()) entry_ = 0, ++row_;
+  // Call it before using the next `count` entries.
+  void Take(int64_t count) {
+    while (asked_ < count) Burst();
+    asked_ -= count;
   }
 
  private:
+  void Burst() {
+    int64_t ids[kBlock], count = 0;
+    while (count < kBlock && row_ < end_) {
+      const int64_t some = std::min(kBlock - count, args_.Entries() - entry_);
+      for (int64_t i = 0; i < some; ++i) ids[count++] = args_.Id(row_, entry_ + i);
+      if ((entry_ += some) == args_.Entries()) entry_ = 0, ++row_;
+    }
+    for (int p = 0; p < args_.num_pairs; ++p) {
+      const NcePair& pair = args_.pairs[p];
+      for (int64_t i = 0; i < count; ++i) {
+        if (!InRange(ids[i], args_.num_classes)) continue;
+        PrefetchRow(static_cast<const Table*>(pair.table) + ids[i] * pair.width, pair.width);
+      }
+    }
+    asked_ += count;
+  }
+
   const NceLossArgs& args_;
-  int64_t row_, end_, entry_ = 0;
+  int64_t row_, end_, entry_ = 0, asked_ = 0;
 };
+
+// scores[i] += dot(input, table[ids[i]]) for kRows rows, which share the loads of the input.
+template <int kRows, class T, class Table, class A>
+HWY_INLINE void AddDots(const T* input, const Table* table, const int64_t* ids, int64_t width,
+                        A* scores) {
+  Vec<A> sums[kRows];
+  for (auto& sum : sums) sum = Splat<A>(0);
+  ForVectors<A>(width, [&](int64_t at, auto part) HWY_ATTR {
+    const auto x = Load(input + at, part);
+    for (int i = 0; i < kRows; ++i) {
+      sums[i] = hn::MulAdd(x, Load(table + ids[i] * width + at, part), sums[i]);
+    }
+  });
+  for (int i = 0; i < kRows; ++i) scores[i] += Sum(sums[i]);
+}
+
+// to += sum of slopes[i] * table[ids[i]], over the first kVectors vectors, held in registers.
+template <int kVectors, class Table, class A, class Part>
+HWY_INLINE void AddWeighted(const Table* table, const int64_t* ids, const A* slopes, int64_t count,
+                            int64_t width, A* to, Part part) {
+  Vec<A> sums[kVectors];
+  for (int v = 0; v < kVectors; ++v) sums[v] = Load(to + v * kLanes<A>, part);
+  for (int64_t i = 0; i < count; ++i) {
+    const Table* row = table + ids[i] * width;
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = hn::MulAdd(Splat(slopes[i]), Load(row + v * kLanes<A>, part), sums[v]);
+    }
+  }
+  for (int v = 0; v < kVectors; ++v) Store(sums[v], to + v * kLanes<A>, part);
+}
 
 // LogisticOf for each lane.
 template <class V>
@@ -66,36 +107,52 @@ HWY_INLINE A Costs(const A* scores, const A* log_expected, const A* signs, int64
   return Sum(total);
 }
 
-// The entries of a row from `first` on, up to kBlock of them. Returns their cost. Each of the two
-// passes over their rows asks for half of the rows to come, so that memory is never idle.
+// The entries of a row from `first` on, up to kBlock of them. Returns their cost. Padding reads
+// the table at `stand_in`, another class of the row, so that the loops over the table never branch.
 template <class T, class Table, class A = Wide<T>>
-A Block(const NceLossArgs& args, int64_t row, int64_t first, Prefetcher<Table>& prefetcher) {
-  const int64_t count = std::min(kBlock, args.Entries() - first), at = row * args.Entries() + first;
+A Block(const NceLossArgs& args, int64_t row, int64_t first, int64_t count, int64_t stand_in) {
+  const int64_t at = row * args.Entries() + first;
+  const int64_t labels = std::clamp<int64_t>(args.num_true - first, 0, count);
   const auto* offsets = static_cast<const A*>(args.offsets);
-  A *scores = static_cast<A*>(args.scores) + at, *slopes = static_cast<A*>(args.slopes) + at;
+  const auto* expected = static_cast<const A*>(args.log_expected);
+  int64_t ids[kBlock];
   A signs[kBlock], log_expected[kBlock];
-  const auto row_of = [&](const NcePair& pair, int64_t i) {
-    return static_cast<const Table*>(pair.table) + args.Id(row, first + i) * pair.width;
-  };
-  for (int64_t i = 0; i < count; ++i) {
-    if (i % 2 == 0) prefetcher.Advance();
-    signs[i] = args.IsPadding(row, first + i) ? 0 : first + i < args.num_true ? -1 : 1;
-    log_expected[i] = static_cast<const A*>(args.log_expected)[(at + i) * args.expected_stride];
-    A z = offsets != nullptr && signs[i] != 0 ? offsets[at + i] : 0;
-    for (int p = 0; p < args.num_pairs && signs[i] != 0; ++p) {
-      const NcePair& pair = args.pairs[p];
-      z += Dot(static_cast<const T*>(pair.inputs) + row * pair.width, row_of(pair, i), pair.width);
-    }
-    scores[i] = z;
+  A *scores = static_cast<A*>(args.scores) + at, *slopes = static_cast<A*>(args.slopes) + at;
+  for (int64_t i = 0; i < labels; ++i) {
+    const bool padding = args.IsPadding(row, first + i);
+    ids[i] = padding ? stand_in : args.Id(row, first + i);
+    signs[i] = padding ? 0 : -1;
   }
+  const int64_t negatives = row * args.num_negatives + first - args.num_true;
+  for (int64_t i = labels; i < count; ++i) ids[i] = args.negatives[negatives + i], signs[i] = 1;
+  ForVectors<A>(count, [&](int64_t i, auto part) HWY_ATTR {
+    Store(offsets != nullptr ? Load(offsets + at + i, part) : Splat<A>(0), scores + i, part);
+    Store(args.expected_stride != 0 ? Load(expected + at + i, part) : Splat(*expected),
+          log_expected + i, part);
+  });
+
+  for (int p = 0; p < args.num_pairs; ++p) {
+    const int64_t width = args.pairs[p].width;
+    const T* input = static_cast<const T*>(args.pairs[p].inputs) + row * width;
+    const auto* table = static_cast<const Table*>(args.pairs[p].table);
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) AddDots<4>(input, table, ids + i, width, scores + i);
+    for (; i < count; ++i) AddDots<1>(input, table, ids + i, width, scores + i);
+  }
+  for (int64_t i = 0; i < labels; ++i) scores[i] = signs[i] != 0 ? scores[i] : 0;
   const A cost = Costs(scores, log_expected, signs, count, args.sigmoid, slopes);
-  for (int64_t i = 0; i < count; ++i) {
-    if (i % 2 == 1) prefetcher.Advance();
-    for (int p = 0; p < args.num_pairs && signs[i] != 0; ++p) {
-      const NcePair& pair = args.pairs[p];
-      AddScaled(row_of(pair, i), slopes[i], pair.width,
-                static_cast<A*>(pair.directions) + row * pair.width);
+
+  for (int p = 0; p < args.num_pairs; ++p) {
+    const int64_t width = args.pairs[p].width;
+    const auto* table = static_cast<const Table*>(args.pairs[p].table);
+    A* to = static_cast<A*>(args.pairs[p].directions) + row * width;
+    int64_t done = 0;
+    for (; done + 4 * kLanes<A> <= width; done += 4 * kLanes<A>) {
+      AddWeighted<4>(table + done, ids, slopes, count, width, to + done, All());
     }
+    ForVectors<A>(width - done, [&](int64_t i, auto part) HWY_ATTR {
+      AddWeighted<1>(table + done + i, ids, slopes, count, width, to + done + i, part);
+    });
   }
   return cost;
 }
@@ -113,13 +170,17 @@ void Rows(const NceLossArgs& args, int64_t begin, int64_t end) {
     const NceLossArgs::RowKind kind = args.KindOf(row);
     double loss = kind == NceLossArgs::RowKind::kInvalid ? NAN : 0;
     if (kind == NceLossArgs::RowKind::kCounts) {
+      int64_t label = 0;
+      while (args.IsPadding(row, label)) ++label;
       for (int64_t first = 0; first < entries; first += kBlock) {
-        loss += Block<T>(args, row, first, prefetcher);
+        const int64_t count = std::min(kBlock, entries - first);
+        prefetcher.Take(count);
+        loss += Block<T, Table>(args, row, first, count, args.Id(row, label));
       }
     } else {
       std::fill_n(static_cast<A*>(args.scores) + row * entries, entries, 0);
       std::fill_n(static_cast<A*>(args.slopes) + row * entries, entries, 0);
-      for (int64_t entry = 0; entry < entries; ++entry) prefetcher.Advance();
+      prefetcher.Take(entries);
     }
     static_cast<A*>(args.loss)[row] = static_cast<A>(loss);
   }

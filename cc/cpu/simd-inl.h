@@ -169,9 +169,12 @@ HWY_INLINE void PrefetchRow(const T* row, int64_t count) {
     __builtin_prefetch(reinterpret_cast<const char*>(row) + i, 0, 2);
 }
 
-// How many rows of this size to ask for ahead of their use.
-inline int64_t RowsAhead(int64_t row_bytes) {
-  return std::clamp<int64_t>(12288 / std::max<int64_t>(row_bytes, 1), 1, 24);
+constexpr int64_t kMostRowsAtOnce = 256;
+
+// How many scattered rows of this size to ask for together, before using any. With arithmetic
+// between the requests, few of them would be waiting for memory at the same time.
+inline int64_t RowsAtOnce(int64_t row_bytes) {
+  return std::clamp<int64_t>(16384 / std::max<int64_t>(row_bytes, 1), 1, kMostRowsAtOnce);
 }
 
 constexpr double InverseFactorial(int n) { return n < 2 ? 1 : InverseFactorial(n - 1) / n; }

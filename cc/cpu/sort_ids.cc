@@ -4,18 +4,21 @@
 #include <numeric>
 
 namespace manyclass::cpu {
+namespace {
 
-SortedIds SortIds(const Device& device, const int64_t* ids, int64_t count, int64_t size,
-                  int64_t skipped) {
+template <class Keep>
+SortedIds SortSome(const Device& device, const int64_t* ids, int64_t count, Keep keep) {
   SortedIds::Entry* entries = device.scratch.Take<SortedIds::Entry>(2 * count);
   SortedIds::Entry* spare = entries + count;
   int64_t kept = 0, largest = 0;
   bool ascending = true;
   for (int64_t i = 0; i < count; ++i) {
-    if (!InRange(ids[i], size) || ids[i] == skipped) continue;
-    entries[kept++] = {ids[i], i};
-    ascending &= ids[i] >= largest;
-    largest = std::max(largest, ids[i]);
+    entries[kept] = {ids[i], i};
+    kept += keep(ids[i]);
+  }
+  for (int64_t i = 0; i < kept; ++i) {
+    ascending &= entries[i].id >= largest;
+    largest = std::max(largest, entries[i].id);
   }
 
   // A stable radix sort, in the fewest passes of equal digits that keep the counters in cache.
@@ -44,6 +47,32 @@ SortedIds SortIds(const Device& device, const int64_t* ids, int64_t count, int64
   }
   starts[runs] = kept;
   return {entries, starts, runs};
+}
+
+}  // namespace
+
+SortedIds SortIds(const Device& device, const int64_t* ids, int64_t count, int64_t size,
+                  int64_t skipped) {
+  return SortSome(device, ids, count,
+                  [=](int64_t id) { return InRange(id, size) && id != skipped; });
+}
+
+Repeats::Repeats(const Device& device, const int64_t* ids, int64_t count, int64_t size)
+    : size_(size) {
+  constexpr int64_t kBucketsPerId = 16;  // Then about one lone id in 16 shares its bucket.
+  int64_t words = 1;
+  while (words * kBucketsPerWord < std::min(size, kBucketsPerId * count)) words *= 2;
+  uint64_t* marks = device.scratch.Take<uint64_t>(words);
+  std::fill_n(marks, words, 0);
+  marks_ = marks, last_word_ = words - 1;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!InRange(ids[i], size)) continue;
+    uint64_t& word = marks[Word(ids[i])];
+    const uint64_t seen = uint64_t{1} << Shift(ids[i]);
+    word |= seen | (word & seen) << 1;
+  }
+  sorted =
+      SortSome(device, ids, count, [*this](int64_t id) { return InRange(id, size_) & Shared(id); });
 }
 
 }  // namespace manyclass::cpu

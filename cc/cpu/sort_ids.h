@@ -24,6 +24,30 @@ struct SortedIds {
 SortedIds SortIds(const Device& device, const int64_t* ids, int64_t count, int64_t size,
                   int64_t skipped = -1);
 
+// Sorts only the ids that may occur more than once, which among random ids are few. An id's low
+// bits name its bucket, and it is lone if no other entry falls there. Every id in [0, size) is
+// either lone or in `sorted`.
+class Repeats {
+ public:
+  Repeats(const Device& device, const int64_t* ids, int64_t count, int64_t size);
+
+  // For one of the given ids.
+  bool Lone(int64_t id) const { return InRange(id, size_) && !Shared(id); }
+
+  SortedIds sorted = {};
+
+ private:
+  static constexpr int64_t kBucketsPerWord = 32;  // Each has two bits: seen, and seen again.
+
+  uint64_t Word(uint64_t id) const { return id / kBucketsPerWord & last_word_; }
+  static int Shift(uint64_t id) { return id % kBucketsPerWord * 2; }
+  bool Shared(int64_t id) const { return marks_[Word(id)] >> Shift(id) & 2; }
+
+  const uint64_t* marks_;
+  uint64_t last_word_;
+  int64_t size_;
+};
+
 }  // namespace manyclass::cpu
 
 #endif  // MANYCLASS_CPU_SORT_IDS_H_

@@ -12,66 +12,72 @@ HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
-// Each distinct id's gradient, in the wide type.
+// The rows of a sparse gradient, and their sums by id, in the wide type.
 template <class T>
-class Sums {
+class Gradient {
  public:
   using A = Wide<T>;
 
-  Sums(const Device& device, const SparseRows& rows, const void* factors = nullptr,
-       int64_t entries = 1)
-      : ids(SortIds(device, rows.ids, rows.count, rows.table_rows)),
-        width(rows.width),
+  Gradient(const Device& device, const SparseRows& rows, const void* factors = nullptr,
+           int64_t entries = 1)
+      : width(rows.width),
         cost(2 * width + 16),
         values_(static_cast<const T*>(rows.values)),
         factors_(static_cast<const A*>(factors)),
         entries_(entries),
-        stride_(ids.runs > 0 ? width + 16 : 0),  // No two workers share a cache line.
-        buffers_(device.scratch.Take<A>(device.WorkersFor(ids.runs, cost) * stride_)),
-        ahead_(RowsAhead(width * sizeof(T))) {}
+        stride_(rows.count > 0 ? width + 16 : 0),  // No two workers share a cache line.
+        buffers_(device.scratch.Take<A>(device.WorkersFor(rows.count, cost) * stride_)),
+        ahead_(RowsAtOnce(width * sizeof(T))) {}
 
-  // Valid until the same worker's next call.
-  const A* Of(int64_t run, int worker) const {
+  // Both results are valid until the same worker's next call.
+  HWY_INLINE const A* At(int64_t position, int worker) const {
+    if constexpr (std::is_same_v<T, A>) {
+      if (factors_ == nullptr) return Row(position);
+    }
+    return Written(position, buffers_ + worker * stride_);
+  }
+
+  const A* SumOf(const SortedIds& ids, int64_t run, int worker) const {
     const int64_t first = ids.starts[run], last = ids.starts[run + 1];
     A* sum = buffers_ + worker * stride_;
-    if (factors_ != nullptr) return Products(first, last, sum);
-    const T* row = Read(first);
-    if constexpr (std::is_same_v<T, A>) {
-      if (last == first + 1) return row;
+    if (width == 1) {  // A bias. Masked vector moves would cost more than the arithmetic.
+      A total = 0;
+      for (int64_t entry = first; entry < last; ++entry) {
+        const int64_t position = ids.entries[entry].position;
+        total += Factor(position) != 0 ? Factor(position) * Widen(*Row(position)) : 0;
+      }
+      return &(*sum = total);
     }
-    Scale(row, 1, width, sum);
-    for (int64_t i = first + 1; i < last; ++i) AddScaled(Read(i), 1, width, sum);
+    for (int64_t entry = first; entry < last; ++entry) {
+      if (entry + ahead_ < ids.starts[ids.runs]) {
+        PrefetchRow(Row(ids.entries[entry + ahead_].position), width);
+      }
+      const int64_t position = ids.entries[entry].position;
+      if (last == first + 1) return At(position, worker);
+      if (entry == first) {
+        Written(position, sum);
+      } else if (Factor(position) != 0) {
+        AddScaled(Row(position), Factor(position), width, sum);
+      }
+    }
     return sum;
   }
 
-  const SortedIds ids;
   const int64_t width, cost;
 
  private:
-  const T* Read(int64_t entry) const {
-    if (entry + ahead_ < ids.starts[ids.runs]) {
-      PrefetchRow(values_ + ids.entries[entry + ahead_].position * width, width);
-    }
-    return values_ + ids.entries[entry].position * width;
+  const T* Row(int64_t position) const {
+    return values_ + (factors_ == nullptr ? position : position / entries_) * width;
   }
+  A Factor(int64_t position) const { return factors_ == nullptr ? 1 : factors_[position]; }
 
-  const A* Products(int64_t first, int64_t last, A* sum) const {
-    bool empty = true;
-    for (int64_t entry = first; entry < last; ++entry) {
-      if (entry + ahead_ < ids.starts[ids.runs]) {
-        const int64_t next = ids.entries[entry + ahead_].position;
-        __builtin_prefetch(factors_ + next);
-        PrefetchRow(values_ + next / entries_ * width, width);
-      }
-      const int64_t position = ids.entries[entry].position;
-      if (factors_[position] == 0) continue;
-      const T* row = values_ + position / entries_ * width;
-      empty ? Scale(row, factors_[position], width, sum)
-            : AddScaled(row, factors_[position], width, sum);
-      empty = false;
+  HWY_INLINE A* Written(int64_t position, A* to) const {
+    if (Factor(position) == 0) {
+      std::fill_n(to, width, 0);
+    } else {
+      Scale(Row(position), Factor(position), width, to);
     }
-    if (empty) std::fill_n(sum, width, 0);
-    return sum;
+    return to;
   }
 
   const T* values_;
@@ -105,37 +111,69 @@ HWY_INLINE void StepRow(const StepSettings<A> settings, const A* HWY_RESTRICT gr
   }
 }
 
-template <Rule kRule, class T>
-void Update(const UpdateRowsArgs& args, const Sums<T>& sums, int64_t begin, int64_t end,
-            int worker) {
+// Steps the rows id_of(i) by gradient_of(i), for the i in [begin, end) that are wanted(i).
+template <Rule kRule, class T, class Wanted, class IdOf, class GradientOf>
+void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wanted, IdOf id_of,
+            GradientOf gradient_of) {
   const auto settings = *static_cast<const StepSettings<Wide<T>>*>(args.settings);
-  const int64_t width = sums.width, slot_width = kRule == Rule::kRowAdagrad ? 1 : width;
-  const int64_t ahead = RowsAhead(width * sizeof(T));
+  const int64_t width = args.gradient.width, slot_width = kRule == Rule::kRowAdagrad ? 1 : width;
+  const int64_t burst = RowsAtOnce((width + SlotsOf(kRule) * slot_width) * sizeof(T));
   const auto slot = [&](int index, int64_t id) {
     return index < SlotsOf(kRule) ? static_cast<T*>(args.slots[index]) + id * slot_width : nullptr;
   };
   T* table = static_cast<T*>(args.table);
-  for (int64_t run = begin; run < end; ++run) {
-    if (run + ahead < end) {
-      const int64_t next = sums.ids.Id(run + ahead);
-      PrefetchRow(table + next * width, width);
-      for (int i = 0; i < SlotsOf(kRule); ++i) PrefetchRow(slot(i, next), slot_width);
+  while (begin < end) {
+    int64_t chosen[kMostRowsAtOnce], count = 0;
+    for (; begin < end && count < burst; ++begin) {
+      chosen[count] = begin;
+      count += wanted(begin);
     }
-    const int64_t id = sums.ids.Id(run);
-    StepRow<kRule>(settings, sums.Of(run, worker), width, table + id * width, slot(0, id),
-                   slot(1, id), slot(2, id));
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t id = id_of(chosen[i]);
+      PrefetchRow(table + id * width, width);
+      for (int index = 0; index < SlotsOf(kRule); ++index) PrefetchRow(slot(index, id), slot_width);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t id = id_of(chosen[i]);
+      const auto* gradient = gradient_of(chosen[i]);
+      const auto step = [&](int64_t width) HWY_ATTR {
+        StepRow<kRule>(settings, gradient, width, table + id * width, slot(0, id), slot(1, id),
+                       slot(2, id));
+      };
+      width == 1 ? step(1) : step(width);
+    }
   }
+}
+
+// Lone ids go in the gradient's own order, which reads it as a stream. Only the rest are sorted.
+template <Rule kRule, class T>
+void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<T>& gradient,
+               const Repeats& repeats) {
+  const int64_t* ids = args.gradient.ids;
+  device.For(args.gradient.count, gradient.cost,
+             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+               Update<kRule, T>(
+                   args, begin, end, [&](int64_t i) { return repeats.Lone(ids[i]); },
+                   [&](int64_t i) { return ids[i]; },
+                   [&](int64_t i) HWY_ATTR { return gradient.At(i, worker); });
+             });
+  const SortedIds& sorted = repeats.sorted;
+  device.For(sorted.runs, gradient.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+    Update<kRule, T>(
+        args, begin, end, [](int64_t) { return true; }, [&](int64_t run) { return sorted.Id(run); },
+        [&](int64_t run) HWY_ATTR { return gradient.SumOf(sorted, run, worker); });
+  });
 }
 
 void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {
   const UpdateRowsArgs& args = outer.update;
-  if (args.gradient.width == 0) return;
-  VisitFloat(args.gradient.type, [&](auto t) HWY_ATTR {
-    const Sums<decltype(t)> sums(device, args.gradient, outer.factors, outer.entries);
+  const SparseRows& rows = args.gradient;
+  if (rows.width == 0) return;
+  const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
+  VisitFloat(rows.type, [&](auto t) HWY_ATTR {
+    const Gradient<decltype(t)> gradient(device, rows, outer.factors, outer.entries);
     VisitRule(args.rule, [&](auto rule) HWY_ATTR {
-      device.For(sums.ids.runs, sums.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-        Update<decltype(rule)::value>(args, sums, begin, end, worker);
-      });
+      UpdateAll<decltype(rule)::value>(device, args, gradient, repeats);
     });
   });
 }
@@ -147,17 +185,18 @@ void UpdateRows(const Device& device, const UpdateRowsArgs& args) {
 void SumRows(const Device& device, const SumRowsArgs& args) {
   VisitFloat(args.gradient.type, [&](auto t) HWY_ATTR {
     using T = decltype(t);
-    const Sums<T> sums(device, args.gradient);
-    const int64_t runs = sums.ids.runs, count = args.gradient.count;
+    const SparseRows& rows = args.gradient;
+    const SortedIds ids = SortIds(device, rows.ids, rows.count, rows.table_rows);
+    const Gradient<T> gradient(device, rows);
     T* out = static_cast<T*>(args.sums);
-    device.For(runs, sums.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+    device.For(ids.runs, gradient.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
       for (int64_t run = begin; run < end; ++run) {
-        args.ids[run] = sums.ids.Id(run);
-        Scale(sums.Of(run, worker), 1, sums.width, out + run * sums.width);
+        args.ids[run] = ids.Id(run);
+        Scale(gradient.SumOf(ids, run, worker), 1, rows.width, out + run * rows.width);
       }
     });
-    std::fill(args.ids + runs, args.ids + count, -1);
-    Zero(device, out + runs * sums.width, (count - runs) * sums.width * sizeof(T));
+    std::fill(args.ids + ids.runs, args.ids + rows.count, -1);
+    Zero(device, out + ids.runs * rows.width, (rows.count - ids.runs) * rows.width * sizeof(T));
   });
 }
 
