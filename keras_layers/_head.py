@@ -52,6 +52,7 @@ class Head(keras.Layer):
     """
 
     _most_inputs = 1
+    _sampling_skips_padding = False  # Whether the sampled loss needs no zeros in ignored rows.
     _scale = 1.0  # The public scores are this times `_scores`.
     _vectors: tuple[int, ...] = ()  # The table's axes between the class and the width.
     sharded = False
@@ -234,8 +235,9 @@ class Head(keras.Layer):
         for one in keras.tree.flatten(mask):
             if one is not None:
                 true = true.masked(tf.reshape(per_row("mask", one, marks, tf.bool), [-1]))
-        # Whatever padding holds, NaN included, must reach no gradient.
-        inputs = [rows_or_zeros(true.counted, x) for x in inputs]
+        if not (sampled and self._sampling_skips_padding):
+            # Whatever padding holds, NaN included, must reach no gradient.
+            inputs = [rows_or_zeros(true.counted, x) for x in inputs]
         counted = tf.reshape(true.counted, tf.shape(marks))
         if weights is not None:
             weights = per_row("sample_weight", weights, marks, self._loss_dtype)

@@ -44,6 +44,7 @@ class NCE(NoiseHead):
     """
 
     _most_inputs = 16
+    _sampling_skips_padding = True
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ops import _internals
-from tf_ops._arguments import FLOATS, as_tensor, check_dtype, in_range, wide
+from tf_ops._arguments import FLOATS, as_tensor, check_dtype, wide
 from tf_ops._library import raw
 
 _internals.declare_read_only("Manyclass>GatherRows")
@@ -68,17 +68,6 @@ def shape_of_source(source: tf.Tensor) -> tf.Tensor:
     if source.dtype == tf.resource:
         return _internals.variable_shape(source)
     return tf.shape(source, tf.int64)
-
-
-def usable_ids(ids: tf.Tensor, size: Any, wanted: Any = True) -> tf.Tensor:
-    """Replaces the ids that are out of range, or not `wanted`, by another of the batch.
-
-    For entries whose gradient is zero: any optimizer accepts the result, and a lazy one touches
-    no row that it would not have touched anyway.
-    """
-    usable = in_range(ids, size) & wanted
-    stand_in = tf.maximum(tf.reduce_max(tf.where(usable, ids, tf.zeros_like(ids))), 0)
-    return tf.where(usable, ids, stand_in)
 
 
 def sparse_gradient(source: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:

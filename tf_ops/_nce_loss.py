@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_ops import _internals
 from tf_ops._arguments import as_ids, as_int, as_tensor, as_wide, check_choice, wide, with_shape
-from tf_ops._gather_rows import sparse_gradient, usable_ids
+from tf_ops._gather_rows import sparse_gradient
 from tf_ops._library import raw
 from tf_ops._noise_sample import NoiseDistribution, log_expected_count
 from tf_ops._scores import Scores, checked_scores
@@ -20,6 +20,7 @@ ACTIVATIONS = ("sigmoid", "exp")
 _LEADING_INPUTS = 4  # The op's inputs before the lists of inputs and tables.
 
 _internals.declare_read_only("Manyclass>NceLoss")
+tf.no_gradient("Manyclass>NceIds")
 
 
 class NceRows(NamedTuple):
@@ -38,7 +39,10 @@ def nce_rows(
     activation: str,
     remove_hits: bool = False,
 ) -> NceRows:
-    """NCE of `scores` before their link, with negatives `[B, K]` or `[K]`."""
+    """NCE of `scores` before their link, with negatives `[B, K]` or `[K]`.
+
+    Whatever the inputs of an ignored row hold, NaN included, reaches no gradient.
+    """
     dtype, classes = wide(scores.dtype), noise.num_classes
     draws = tf.shape(negatives)[-1]
     removed = None
@@ -69,7 +73,7 @@ def nce_rows(
         inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, removed: Any
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Scores each row against its own classes, in the kernel."""
-        ids = _entry_ids(labels, others, classes, true.ignore_index)
+        ids = raw.manyclass_nce_ids(labels, others, classes, true.ignore_index)
         offsets = None if removed is None else tf.pad(removed, [[0, 0], [tf.shape(labels)[1], 0]])
         if scores.bias:
             bias = tf.reshape(scores.bias.gather(ids, dtype), tf.shape(ids))
@@ -83,7 +87,9 @@ def nce_rows(
     scores = scores.only_rows(true.counted)
     # With no true class at all, a negative stands in, so that the gradient names no other row.
     any_true = tf.reduce_any(true.present)
-    stand_in = tf.maximum(tf.reduce_max(usable_ids(negatives, classes)), 0)
+    flat = tf.reshape(negatives, [1, tf.size(negatives, tf.int64)])
+    usable = raw.manyclass_nce_ids(flat[:, :0], flat, classes)[0]
+    stand_in = tf.reduce_sum(usable[:1])  # 0 if there is no negative either.
     labels = tf.where(any_true, true.ids, stand_in)
     true_loss, true_scores = gathered(
         [true.spread(x) for x in scores.inputs], labels, labels[:, :0], None
@@ -93,7 +99,7 @@ def nce_rows(
     if negatives.shape.rank == 2:
         negative_loss, negative_scores = gathered(scores.inputs, no_labels, negatives, removed)
     else:
-        ids = usable_ids(negatives, classes)
+        ids = tf.ensure_shape(usable, negatives.shape)
         z = tf.cast(scores.against(scores.rows(ids)), dtype)
         each = tf.broadcast_to(negatives, tf.shape(z))
         z = z if removed is None else z + removed
@@ -103,12 +109,6 @@ def nce_rows(
     unused = tf.where(true.counted, tf.constant(math.nan, dtype), 0)
     loss = tf.where(true.counted & ~tf.math.is_nan(loss), loss, unused)
     return NceRows(loss, true_scores, negative_scores)
-
-
-def _entry_ids(labels: tf.Tensor, negatives: tf.Tensor, classes: Any, ignore: int) -> tf.Tensor:
-    """Each row's labels and negatives, with a usable id in place of the ignored and the bad."""
-    labels = tf.where(tf.equal(labels, ignore), tf.constant(-1, tf.int64), labels)
-    return usable_ids(tf.concat([labels, negatives], 1), classes)
 
 
 def _is_list_of_tables(weights: Any) -> bool:
@@ -209,7 +209,9 @@ def _gradient(op: Any, upstream: Any, *_: Any) -> list[Any]:
         tf.cast(_scaled_rows(directions, upstream), x.dtype)
         for directions, x in zip(op.outputs[3:], inputs, strict=True)
     ]
-    ids = _entry_ids(labels, negatives, op.get_attr("num_classes"), op.get_attr("ignore_index"))
+    ids = raw.manyclass_nce_ids(
+        labels, negatives, op.get_attr("num_classes"), op.get_attr("ignore_index")
+    )
     for_tables = [
         sparse_gradient(table, ids, raw.manyclass_nce_loss_grad(x, slopes, op.get_attr("Table")))
         for x, table in zip(inputs, tables, strict=True)

@@ -22,6 +22,7 @@
   X(KthValue)                 \
   X(KthValueGrad)             \
   X(LinearCrossEntropy)       \
+  X(NceIds)                   \
   X(NceLoss)                  \
   X(NceLossGrad)              \
   X(NoiseSample)              \

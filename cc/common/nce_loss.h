@@ -77,6 +77,30 @@ struct NceLossArgs {
   }
 };
 
+// Each row's labels and then its negatives, as the ids of a sparse gradient. The first usable one
+// of the batch, or else 0, stands in for the ignored and the bad, whose gradient is zero. So any
+// optimizer accepts them, and a lazy one touches no row that it would not have touched anyway.
+struct NceIdsArgs {
+  const int64_t* labels;     // [rows, num_true]
+  const int64_t* negatives;  // [rows, num_negatives]
+  int64_t rows, num_true, num_negatives, num_classes, ignore_index;
+  int64_t* ids;  // [rows, Entries()]
+
+  MC_INLINE int64_t Entries() const { return num_true + num_negatives; }
+  MC_INLINE int64_t Count() const { return rows * Entries(); }
+
+  // The entry's id if it is usable, or else `otherwise`.
+  MC_INLINE int64_t IdOr(int64_t row, int64_t entry, int64_t otherwise) const {
+    const bool label = entry < num_true;
+    const int64_t id =
+        label ? labels[row * num_true + entry] : negatives[row * num_negatives + entry - num_true];
+    return InRange(id, num_classes) && !(label && id == ignore_index) ? id : otherwise;
+  }
+  MC_INLINE int64_t IdOr(int64_t at, int64_t otherwise) const {
+    return IdOr(at / Entries(), at % Entries(), otherwise);
+  }
+};
+
 // A table's gradient: gradient[row, entry] = slopes[row, entry] * inputs[row], and exactly 0 where
 // the slope is 0.
 struct NceLossGradArgs {

@@ -197,6 +197,18 @@ void NceLoss(const Device& device, const NceLossArgs& args) {
   });
 }
 
+void NceIds(const Device&, const NceIdsArgs& given) {
+  const NceIdsArgs args = given;  // Which no store to `ids` can change.
+  if (args.Count() == 0) return;
+  int64_t stand_in = -1;
+  for (int64_t at = 0; at < args.Count() && stand_in < 0; ++at) stand_in = args.IdOr(at, -1);
+  stand_in = std::max<int64_t>(stand_in, 0);
+  for (int64_t row = 0; row < args.rows; ++row) {
+    int64_t* ids = args.ids + row * args.Entries();
+    for (int64_t i = 0; i < args.Entries(); ++i) ids[i] = args.IdOr(row, i, stand_in);
+  }
+}
+
 void NceLossGrad(const Device& device, const NceLossGradArgs& args) {
   VisitWithTable(args.type, args.table_type, [&](auto t, auto table) HWY_ATTR {
     using T = decltype(t);
@@ -223,6 +235,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace manyclass::cpu {
+MC_DISPATCH(NceIds)
 MC_DISPATCH(NceLoss)
 MC_DISPATCH(NceLossGrad)
 }  // namespace manyclass::cpu

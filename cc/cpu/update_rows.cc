@@ -12,7 +12,13 @@ HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
-// The rows of a sparse gradient, and their sums by id, in the wide type.
+template <class T>
+struct ScaledRow {
+  const T* values;
+  Wide<T> factor;
+};
+
+// The rows of a sparse gradient, and their sums by id.
 template <class T>
 class Gradient {
  public:
@@ -26,39 +32,38 @@ class Gradient {
         factors_(static_cast<const A*>(factors)),
         entries_(entries),
         stride_(rows.count > 0 ? width + 16 : 0),  // No two workers share a cache line.
-        buffers_(device.scratch.Take<A>(device.WorkersFor(rows.count, cost) * stride_)),
-        ahead_(RowsAtOnce(width * sizeof(T))) {}
-
-  // Both results are valid until the same worker's next call.
-  HWY_INLINE const A* At(int64_t position, int worker) const {
-    if constexpr (std::is_same_v<T, A>) {
-      if (factors_ == nullptr) return Row(position);
-    }
-    return Written(position, buffers_ + worker * stride_);
+        sums_(device.scratch.Take<A>(device.WorkersFor(rows.count, cost) * stride_)),
+        zeros_(device.scratch.Take<T>(stride_)),
+        ahead_(RowsAtOnce(width * sizeof(T))) {
+    std::fill_n(zeros_, stride_, T{});
   }
 
+  HWY_INLINE ScaledRow<T> At(int64_t position) const {
+    if (factors_ == nullptr) return {values_ + position * width, 1};
+    const A factor = factors_[position];
+    return {factor == 0 ? zeros_ : values_ + position / entries_ * width, factor};
+  }
+
+  // Valid until the same worker's next call.
   const A* SumOf(const SortedIds& ids, int64_t run, int worker) const {
     const int64_t first = ids.starts[run], last = ids.starts[run + 1];
-    A* sum = buffers_ + worker * stride_;
+    A* sum = sums_ + worker * stride_;
     if (width == 1) {  // A bias. Masked vector moves would cost more than the arithmetic.
       A total = 0;
       for (int64_t entry = first; entry < last; ++entry) {
-        const int64_t position = ids.entries[entry].position;
-        total += Factor(position) != 0 ? Factor(position) * Widen(*Row(position)) : 0;
+        const ScaledRow<T> row = At(ids.entries[entry].position);
+        total += row.factor * Widen(*row.values);
       }
-      return &(*sum = total);
+      *sum = total;
+      return sum;
     }
     for (int64_t entry = first; entry < last; ++entry) {
       if (entry + ahead_ < ids.starts[ids.runs]) {
-        PrefetchRow(Row(ids.entries[entry + ahead_].position), width);
+        PrefetchRow(At(ids.entries[entry + ahead_].position).values, width);
       }
-      const int64_t position = ids.entries[entry].position;
-      if (last == first + 1) return At(position, worker);
-      if (entry == first) {
-        Written(position, sum);
-      } else if (Factor(position) != 0) {
-        AddScaled(Row(position), Factor(position), width, sum);
-      }
+      const ScaledRow<T> row = At(ids.entries[entry].position);
+      entry == first ? Scale(row.values, row.factor, width, sum)
+                     : AddScaled(row.values, row.factor, width, sum);
     }
     return sum;
   }
@@ -66,44 +71,31 @@ class Gradient {
   const int64_t width, cost;
 
  private:
-  const T* Row(int64_t position) const {
-    return values_ + (factors_ == nullptr ? position : position / entries_) * width;
-  }
-  A Factor(int64_t position) const { return factors_ == nullptr ? 1 : factors_[position]; }
-
-  HWY_INLINE A* Written(int64_t position, A* to) const {
-    if (Factor(position) == 0) {
-      std::fill_n(to, width, 0);
-    } else {
-      Scale(Row(position), Factor(position), width, to);
-    }
-    return to;
-  }
-
   const T* values_;
   const A* factors_;
-  const int64_t entries_;
-  const int64_t stride_;
-  A* buffers_;
+  const int64_t entries_, stride_;
+  A* sums_;
+  T* zeros_;
   const int64_t ahead_;
 };
 
 // A plain loop over the formula that the GPU shares, which the compiler vectorises.
-template <Rule kRule, class T, class A>
-HWY_INLINE void StepRow(const StepSettings<A> settings, const A* HWY_RESTRICT gradient,
+template <Rule kRule, class G, class T, class A>
+HWY_INLINE void StepRow(const StepSettings<A> settings, const G* HWY_RESTRICT gradient, A factor,
                         int64_t width, T* HWY_RESTRICT weights, T* HWY_RESTRICT first,
                         T* HWY_RESTRICT second, T* HWY_RESTRICT third) {
   constexpr int kSlots = kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule);
   A shared = 0;
   if constexpr (kRule == Rule::kRowAdagrad) {
-    shared = Widen(*first) + Dot(gradient, gradient, width) / static_cast<A>(width);
+    const A mean_square = Dot(gradient, gradient, width) / static_cast<A>(width);
+    shared = Widen(*first) + factor * (factor * mean_square);
     *first = Narrow<T>(shared);
   }
   for (int64_t i = 0; i < width; ++i) {
     A weight = Widen(weights[i]);
     A slots[kMaxSlots] = {kSlots > 0 ? Widen(first[i]) : shared, kSlots > 1 ? Widen(second[i]) : 0,
                           kSlots > 2 ? Widen(third[i]) : 0};
-    Step<kRule>(settings, gradient[i], weight, slots);
+    Step<kRule>(settings, factor * Widen(gradient[i]), weight, slots);
     weights[i] = Narrow<T>(weight);
     if constexpr (kSlots > 0) first[i] = Narrow<T>(slots[0]);
     if constexpr (kSlots > 1) second[i] = Narrow<T>(slots[1]);
@@ -135,10 +127,10 @@ void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wante
     }
     for (int64_t i = 0; i < count; ++i) {
       const int64_t id = id_of(chosen[i]);
-      const auto* gradient = gradient_of(chosen[i]);
+      const auto gradient = gradient_of(chosen[i]);
       const auto step = [&](int64_t width) HWY_ATTR {
-        StepRow<kRule>(settings, gradient, width, table + id * width, slot(0, id), slot(1, id),
-                       slot(2, id));
+        StepRow<kRule>(settings, gradient.values, gradient.factor, width, table + id * width,
+                       slot(0, id), slot(1, id), slot(2, id));
       };
       width == 1 ? step(1) : step(width);
     }
@@ -150,19 +142,21 @@ template <Rule kRule, class T>
 void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<T>& gradient,
                const Repeats& repeats) {
   const int64_t* ids = args.gradient.ids;
-  device.For(args.gradient.count, gradient.cost,
-             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-               Update<kRule, T>(
-                   args, begin, end, [&](int64_t i) { return repeats.Lone(ids[i]); },
-                   [&](int64_t i) { return ids[i]; },
-                   [&](int64_t i) HWY_ATTR { return gradient.At(i, worker); });
-             });
+  const auto step_lone = [&](int64_t begin, int64_t end, int) HWY_ATTR {
+    const auto lone = [&](int64_t i) { return repeats.Lone(ids[i]); };
+    const auto row = [&](int64_t i) HWY_ATTR { return gradient.At(i); };
+    Update<kRule, T>(args, begin, end, lone, [&](int64_t i) { return ids[i]; }, row);
+  };
   const SortedIds& sorted = repeats.sorted;
-  device.For(sorted.runs, gradient.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-    Update<kRule, T>(
-        args, begin, end, [](int64_t) { return true; }, [&](int64_t run) { return sorted.Id(run); },
-        [&](int64_t run) HWY_ATTR { return gradient.SumOf(sorted, run, worker); });
-  });
+  const auto step_sorted = [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+    const auto id = [&](int64_t run) { return sorted.Id(run); };
+    const auto sum = [&](int64_t run) HWY_ATTR {
+      return ScaledRow<Wide<T>>{gradient.SumOf(sorted, run, worker), 1};
+    };
+    Update<kRule, T>(args, begin, end, [](int64_t) { return true; }, id, sum);
+  };
+  device.For(args.gradient.count, gradient.cost, step_lone);
+  device.For(sorted.runs, gradient.cost, step_sorted);
 }
 
 void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {

@@ -113,7 +113,31 @@ MC_KERNEL void OuterProducts(NceLossGradArgs args, int lanes) {
   });
 }
 
+// On one block, which nearly always stops after its first look.
+MC_KERNEL void FindStandIn(NceIdsArgs args, int64_t* stand_in) {
+  const Team block(kThreads);
+  const int64_t none = args.Count();
+  int64_t found = none;
+  for (int64_t first = 0; first < args.Count() && found == none; first += kThreads) {
+    const int64_t at = first + block.lane;
+    const bool usable = at < args.Count() && args.IdOr(at, -1) >= 0;
+    found = block.Reduce(usable ? at : none, [](int64_t a, int64_t b) { return Min(a, b); });
+  }
+  if (block.lane == 0) *stand_in = found == none ? 0 : args.IdOr(found, 0);
+}
+
+MC_KERNEL void WriteIds(NceIdsArgs args, const int64_t* stand_in) {
+  ForEach(args.Count(), [&](int64_t at) { args.ids[at] = args.IdOr(at, *stand_in); });
+}
+
 }  // namespace
+
+void Run(const Device& device, const NceIdsArgs& args) {
+  if (args.Count() == 0) return;
+  int64_t* stand_in = device.scratch.Take<int64_t>(1);
+  Launch(device, Grid{1}, FindStandIn, args, stand_in);
+  Launch(device, GridFor(args.Count()), WriteIds, args, stand_in);
+}
 
 void Run(const Device& device, const NceLossArgs& args) {
   VisitWithTable(args.type, args.table_type, [&](auto t, auto table) {

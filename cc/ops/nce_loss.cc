@@ -4,22 +4,50 @@
 namespace manyclass::ops {
 namespace {
 
+enum { kLabels, kNegatives };
+
+struct NceIds : OpDefaults {
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    const int64_t num_classes = attrs.Int("num_classes");
+    if (num_classes < 1) Refuse("`num_classes` must be positive, got ", num_classes);
+    const Shape labels = Expect("labels", in[kLabels], {{kUnknown, kUnknown}});
+    const Shape negatives = Expect("negatives", in[kNegatives], {{labels.Dim(0), kUnknown}},
+                                   ", a row for each row of labels");
+    int64_t entries = kUnknown;
+    if (labels.Dim(1) != kUnknown && negatives.Dim(1) != kUnknown &&
+        __builtin_add_overflow(labels.Dim(1), negatives.Dim(1), &entries)) {
+      Refuse("`labels` and `negatives` have too many columns: ", labels, " and ", negatives);
+    }
+    return {Shape{{negatives.Dim(0), entries}}};
+  }
+
+  static NceIdsArgs Bind(const Call& call) {
+    const Buffer &labels = call.in[kLabels], &negatives = call.in[kNegatives];
+    return {labels.ints(),
+            negatives.ints(),
+            labels.shape.Dim(0),
+            labels.shape.Dim(1),
+            negatives.shape.Dim(1),
+            call.attrs.Int("num_classes"),
+            call.attrs.Int("ignore_index"),
+            call.out[0].ints()};
+  }
+};
+MC_OP(NceIds);
+
 struct NceLoss : OpDefaults {
   // After these come every pair's inputs, and then every pair's table.
-  enum { kLabels, kNegatives, kOffsets, kLogExpected, kInputs };
+  enum { kOffsets = kNegatives + 1, kLogExpected, kInputs };
   enum { kLoss, kScores, kSlopes, kDirections };
 
   static Shapes Infer(const Shapes& in, const Attrs& attrs) {
     const int64_t num_classes = attrs.Int("num_classes");
-    if (num_classes < 1) Refuse("`num_classes` must be positive, got ", num_classes);
     const size_t pairs = attrs.Int("N");
     if (pairs > kMaxNcePairs) Refuse("at most ", kMaxNcePairs, " inputs are allowed, got ", pairs);
     if (in.size() != kInputs + 2 * pairs) Refuse("`weights` must hold one table for each input");
 
-    const Shape labels = Expect("labels", in[kLabels], {{kUnknown, kUnknown}});
-    const Shape negatives = Expect("negatives", in[kNegatives], {{labels.Dim(0), kUnknown}},
-                                   ", a row for each row of labels");
-    int64_t rows = negatives.Dim(0);
+    const Shape ids = NceIds::Infer(in, attrs)[0];
+    int64_t rows = ids.Dim(0);
     Shapes out(kDirections);
     for (size_t i = 0; i < pairs; ++i) {
       const Shape inputs =
@@ -29,12 +57,7 @@ struct NceLoss : OpDefaults {
       rows = inputs.Dim(0);
       out.push_back({{rows, table.Dim(1)}});
     }
-    int64_t entries = kUnknown;
-    if (labels.Dim(1) != kUnknown && negatives.Dim(1) != kUnknown &&
-        __builtin_add_overflow(labels.Dim(1), negatives.Dim(1), &entries)) {
-      Refuse("`labels` and `negatives` have too many columns: ", labels, " and ", negatives);
-    }
-    const Shape each = {{rows, entries}};
+    const Shape each = {{rows, ids.Dim(1)}};
     if (!Compatible(in[kOffsets], {{0}})) Expect("offsets", in[kOffsets], each);
     if (!Compatible(in[kLogExpected], {})) Expect("log_expected", in[kLogExpected], each);
     out[kLoss] = {{rows}};

@@ -253,6 +253,14 @@ REGISTER_OP("Manyclass>NoiseSample")
     .SetIsStateful()
     .SetShapeFn(InferredBy("NoiseSample"));
 
+REGISTER_OP("Manyclass>NceIds")
+    .Input("labels: int64")
+    .Input("negatives: int64")
+    .Output("ids: int64")
+    .Attr("num_classes: int")
+    .Attr("ignore_index: int = -100")
+    .SetShapeFn(InferredBy("NceIds"));
+
 REGISTER_OP("Manyclass>NceLoss")
     .Input("labels: int64")
     .Input("negatives: int64")

@@ -22,6 +22,7 @@ _SIGNATURES = {
     "KthValue": (0, "Ti"),
     "KthValueGrad": (0, "T"),
     "LinearCrossEntropy": (0, "T"),
+    "NceIds": (0, "i"),
     "NceLoss": (2, "W"),
     "NceLossGrad": (0, "?"),
     "NoiseSample": (0, "i"),

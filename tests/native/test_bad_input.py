@@ -26,6 +26,7 @@ CALLS = [
     ("KthValue", "T:abc i:", AXIS),
     ("KthValueGrad", "T:abc i:ac T:ac", AXIS),
     ("LinearCrossEntropy", "f:ab f:cb f:c i:a f:a f:", IGNORING),
+    ("NceIds", "i:ac i:ab", {"num_classes": "d", **IGNORING}),
     (
         "NceLoss",
         "i:a1 i:ab W:0 W: T:ac T:dc",

@@ -109,6 +109,12 @@ def valid_calls(rng, b, c, d, k):
             "smoothing": Spec(tf.float32),
             "ignore_index": -100,
         },
+        "NceIds": {
+            "labels": ids(b, 2, bound=c),
+            "negatives": ids(b, k, bound=c),
+            "num_classes": c,
+            "ignore_index": -100,
+        },
         "NceLoss": {
             "labels": ids(b, 2, bound=c),
             "negatives": ids(b, k, bound=c),

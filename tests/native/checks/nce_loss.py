@@ -86,6 +86,20 @@ def check_extreme_scores(run, rng):
         assert_equal(slopes, [[-1, activation == "exp"], [0, 0]])
 
 
+def check_ids(run, rng):
+    def ids(labels, negatives, ignore_index=IGNORED):
+        tensors = np.int64(labels), np.int64(negatives)
+        return run("NceIds", *tensors, num_classes=9, ignore_index=ignore_index)[0]
+
+    assert_equal(ids([[IGNORED], [3]], [[9, 5], [LOWEST, 8]]), [[5, 5, 5], [3, 5, 8]])
+    assert_equal(ids([[2, 4]], [[2]], ignore_index=2), [[4, 4, 2]])
+    assert_equal(ids([[IGNORED]], [[HIGHEST]]), [[0, 0]])
+    late = np.r_[np.full(700, -1), 7, rng.integers(9, size=99)].reshape(-1, 4)
+    assert_equal(ids(late[:, :1], late[:, 1:]), np.where(late < 0, 7, late))
+    for shape in [(0, 3), (2**40, 0)]:
+        assert ids(np.zeros(shape), np.zeros(shape)).shape == (shape[0], 2 * shape[1])
+
+
 def check_table_gradient(run, rng):
     for dtype, table_type in WITH_TABLES:
         for width in (1, 37, 600):
