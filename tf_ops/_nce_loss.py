@@ -81,6 +81,8 @@ def nce_rows(
         return run(inputs, labels, others, offsets, ids)
 
     if true.rows is None and negatives.shape.rank == 2:
+        if not true.ids.shape[1]:  # The kernel knows an ignored row by its labels, if it has any.
+            scores = scores.only_rows(true.counted)
         loss, z = gathered(scores.inputs, true.ids, negatives, removed)
         return NceRows(loss, z[:, : tf.shape(true.ids)[1]], z[:, tf.shape(true.ids)[1] :])
 

@@ -269,3 +269,20 @@ def test_nce_refuses_an_unknown_activation_and_labels_of_other_rows():
     for labels in (Y[:3], tf.ragged.constant(SEVERAL[:3]), sparse, np.zeros((4, 1, 1), int), 3):
         with pytest.raises(BAD_INPUT, match="labels"):
             head_of(NCE)([X, labels], training=True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("form", ["padded", "ragged", "no_labels"])
+def test_nan_in_a_masked_row_reaches_no_gradient_of_nce(form, shared):
+    x, labels = normal(3, WIDTH), np.array([[1, 2], [3, 4], [5, 6]])
+    labels = {"padded": labels, "ragged": tf.ragged.constant(labels), "no_labels": labels[:, :0]}
+
+    def with_last_row(value):
+        x[2] = value
+        head = filled(NCE(CLASSES, 3, shared_negatives=shared, embedding_dim=WIDTH, seed=SEED))
+        return loss_and_gradients(head, x, labels[form], mask=[tf.range(3) < 2, None])
+
+    found = with_last_row(np.nan)
+    assert all(np.isfinite(array(result)).all() for result in found)
+    assert not array(found[1])[2].any()
+    assert_all_close(found, with_last_row(0))

@@ -77,6 +77,22 @@ def check_rows_that_do_not_count(run, rng):
     assert not any(output.any() for output in rest)
 
 
+def check_padding_reads_no_other_class(run, rng):
+    """Even where it fills the first block of a row, and all other classes hold NaN."""
+    labels = np.full((2, 40), IGNORED)
+    labels[0, 35], labels[1, 1] = 4, 4
+    table, x = np.full((9, 70), np.nan, FLOAT32), np.zeros((2, 70), FLOAT32)
+    table[4] = normal(rng, 70, FLOAT32)
+    offsets = np.where(labels == 4, 0, np.nan).astype(FLOAT32)
+    loss, scores, slopes, directions = estimate(
+        run, labels, labels[:, :0], offsets, np.float32(0), [x], [table], 9, "exp"
+    )
+    assert_close(loss, [np.log(2)] * 2)
+    assert not scores.any()
+    assert_close(slopes, -0.5 * (labels == 4))
+    assert_close(directions, -0.5 * exact(table[[4, 4]]))
+
+
 def check_extreme_scores(run, rng):
     offsets = np.float32([[-1e30, 1e30], [1e30, -np.inf]])
     for activation, expected in [("exp", [2e30, 0]), ("sigmoid", [1e30, np.log(2)])]:

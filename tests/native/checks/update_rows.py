@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 
 from native.arrays import (
@@ -94,22 +96,36 @@ def check_many_and_wide_rows(run, rng):
         compare_step(run, rng, rule, FLOAT32, np.full(40, HIGHEST), 4, 8)
 
 
+def check_lone_ids_beside_repeated_ones(run, rng):
+    """The strided ids share their low bits without being equal."""
+    strided = rng.permutation(np.r_[np.arange(40) * 2048, 5, 5, 2048, 7, -1, 2**40 + 7])
+    for rule in ("sgd", "adam"):
+        for width in (1, 3):
+            compare_step(run, rng, rule, FLOAT32, strided, 2**17, width)
+            compare_step(run, rng, rule, FLOAT32, rng.integers(-1, 9000, 4000), 9000, width)
+
+
 def check_outer_products(run, rng):
     """Whole numbers, so that no type rounds a product. A row with no factor holds NaN."""
-    for dtype in FLOATS:
-        for rows, entries, width in [(9, 5, 19), (300, 3, 130), (2, 0, 4), (0, 2, 4)]:
-            ids, state = rng.integers(-1, 60, (rows, entries)), normal(rng, (2, 64, width), dtype)
+    shapes = [(9, 5, 19), (300, 3, 130), (9, 5, 1), (2, 0, 4), (0, 2, 4)]
+    for dtype, rule in itertools.product(FLOATS, ("momentum", "row_adagrad")):
+        for rows, entries, width in shapes:
+            ids = rng.integers(-1, 60, (rows, entries))
+            slot_shape = 64 if rule == "row_adagrad" else (64, width)
+            state = normal(rng, (64, width), dtype), cast(rng.uniform(0.5, 1, slot_shape), dtype)
             factors, values = rng.integers(-2, 3, ids.shape), rng.integers(-3, 4, (rows, width))
             factors[:1] = 0
             products = (factors[..., None] * values[:, None]).reshape(-1, width)
             values = np.where(factors.any(1, keepdims=True), values, np.nan)
             tensors = cast(factors, wide(dtype)), ids, cast(values, dtype)
             settings = cast(SETTINGS, wide(dtype))
-            after = run("UpdateOuterRows", *tensors, settings, *state, rule="momentum")
+            after = run("UpdateOuterRows", *tensors, settings, *state, rule=rule)
             distinct, sums = summed(ids.ravel(), products.astype(float), 64)
-            expected = exact(state).copy()
-            expected[:, distinct] = stepped("momentum", sums, *expected[:, distinct])
-            assert_close(np.stack(after), expected, 1)
+            changed = stepped(rule, sums, *(exact(tensor)[distinct] for tensor in state))
+            for old, new, touched in zip(state, after, changed, strict=True):
+                expected = exact(old).copy()
+                expected[distinct] = touched
+                assert_close(new, expected, 1)
 
 
 def check_sums(run, rng):
