@@ -35,26 +35,11 @@ struct NcePair {
   int64_t width;
 };
 
-// A row has Entries() classes, its labels first. Untyped pointers hold Wide<T>.
-//
-// An ignored label has score, cost and slope 0. A row that is not kCounts has zeros in every
-// output, but for a NaN loss if it is kInvalid.
-struct NceLossArgs {
-  enum class RowKind { kCounts, kIgnored, kInvalid };
-
-  DType type, table_type;  // See VisitWithTable.
-  NcePair pairs[kMaxNcePairs];
-  int num_pairs;             // With none, the offsets are the scores.
+// A row has Entries() classes, its labels first.
+struct NceEntries {
   const int64_t* labels;     // [rows, num_true]
   const int64_t* negatives;  // [rows, num_negatives]
-  const void* offsets;       // [rows, Entries()], or null for zeros.
-  const void* log_expected;  // log(b) at (row * Entries() + entry) * expected_stride.
-  int64_t expected_stride, rows, num_true, num_negatives, num_classes, ignore_index;
-  bool sigmoid;
-
-  void* loss;    // [rows]
-  void* scores;  // [rows, Entries()]: z.
-  void* slopes;  // [rows, Entries()]: d loss / d z.
+  int64_t rows, num_true, num_negatives, num_classes, ignore_index;
 
   MC_INLINE int64_t Entries() const { return num_true + num_negatives; }
   MC_INLINE int64_t Id(int64_t row, int64_t entry) const {
@@ -64,6 +49,27 @@ struct NceLossArgs {
   MC_INLINE bool IsPadding(int64_t row, int64_t entry) const {
     return entry < num_true && Id(row, entry) == ignore_index;
   }
+};
+
+// Untyped pointers hold Wide<T>.
+//
+// An ignored label has score, cost and slope 0. A row that is not kCounts has zeros in every
+// output, but for a NaN loss if it is kInvalid.
+struct NceLossArgs : NceEntries {
+  enum class RowKind { kCounts, kIgnored, kInvalid };
+
+  DType type, table_type;  // See VisitWithTable.
+  NcePair pairs[kMaxNcePairs];
+  int num_pairs;             // With none, the offsets are the scores.
+  const void* offsets;       // [rows, Entries()], or null for zeros.
+  const void* log_expected;  // log(b) at (row * Entries() + entry) * expected_stride.
+  int64_t expected_stride;
+  bool sigmoid;
+
+  void* loss;    // [rows]
+  void* scores;  // [rows, Entries()]: z.
+  void* slopes;  // [rows, Entries()]: d loss / d z.
+
   MC_INLINE RowKind KindOf(int64_t row) const {
     int64_t padding = 0;
     bool valid = true;
@@ -80,21 +86,15 @@ struct NceLossArgs {
 // Each row's labels and then its negatives, as the ids of a sparse gradient. The first usable one
 // of the batch, or else 0, stands in for the ignored and the bad, whose gradient is zero. So any
 // optimizer accepts them, and a lazy one touches no row that it would not have touched anyway.
-struct NceIdsArgs {
-  const int64_t* labels;     // [rows, num_true]
-  const int64_t* negatives;  // [rows, num_negatives]
-  int64_t rows, num_true, num_negatives, num_classes, ignore_index;
+struct NceIdsArgs : NceEntries {
   int64_t* ids;  // [rows, Entries()]
 
-  MC_INLINE int64_t Entries() const { return num_true + num_negatives; }
   MC_INLINE int64_t Count() const { return rows * Entries(); }
 
   // The entry's id if it is usable, or else `otherwise`.
   MC_INLINE int64_t IdOr(int64_t row, int64_t entry, int64_t otherwise) const {
-    const bool label = entry < num_true;
-    const int64_t id =
-        label ? labels[row * num_true + entry] : negatives[row * num_negatives + entry - num_true];
-    return InRange(id, num_classes) && !(label && id == ignore_index) ? id : otherwise;
+    const int64_t id = Id(row, entry);
+    return InRange(id, num_classes) && !IsPadding(row, entry) ? id : otherwise;
   }
   MC_INLINE int64_t IdOr(int64_t at, int64_t otherwise) const {
     return IdOr(at / Entries(), at % Entries(), otherwise);

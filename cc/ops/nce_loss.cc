@@ -6,6 +6,17 @@ namespace {
 
 enum { kLabels, kNegatives };
 
+NceEntries BindEntries(const Call& call) {
+  const Buffer &labels = call.in[kLabels], &negatives = call.in[kNegatives];
+  return {labels.ints(),
+          negatives.ints(),
+          labels.shape.Dim(0),
+          labels.shape.Dim(1),
+          negatives.shape.Dim(1),
+          call.attrs.Int("num_classes"),
+          call.attrs.Int("ignore_index")};
+}
+
 struct NceIds : OpDefaults {
   static Shapes Infer(const Shapes& in, const Attrs& attrs) {
     const int64_t num_classes = attrs.Int("num_classes");
@@ -21,17 +32,7 @@ struct NceIds : OpDefaults {
     return {Shape{{negatives.Dim(0), entries}}};
   }
 
-  static NceIdsArgs Bind(const Call& call) {
-    const Buffer &labels = call.in[kLabels], &negatives = call.in[kNegatives];
-    return {labels.ints(),
-            negatives.ints(),
-            labels.shape.Dim(0),
-            labels.shape.Dim(1),
-            negatives.shape.Dim(1),
-            call.attrs.Int("num_classes"),
-            call.attrs.Int("ignore_index"),
-            call.out[0].ints()};
-  }
+  static NceIdsArgs Bind(const Call& call) { return {BindEntries(call), call.out[0].ints()}; }
 };
 MC_OP(NceIds);
 
@@ -67,6 +68,7 @@ struct NceLoss : OpDefaults {
 
   static NceLossArgs Bind(const Call& call) {
     NceLossArgs args = {};
+    static_cast<NceEntries&>(args) = BindEntries(call);
     args.num_pairs = static_cast<int>(call.attrs.Int("N"));
     args.type = args.table_type = call.out[kLoss].type;
     for (int i = 0; i < args.num_pairs; ++i) {
@@ -78,16 +80,9 @@ struct NceLoss : OpDefaults {
       args.pairs[i] = {inputs.data, table.data, call.out[kDirections + i].data,
                        inputs.shape.Dim(1)};
     }
-    args.labels = call.in[kLabels].ints();
-    args.negatives = call.in[kNegatives].ints();
     args.offsets = call.in[kOffsets].size() > 0 ? call.in[kOffsets].data : nullptr;
     args.log_expected = call.in[kLogExpected].data;
     args.expected_stride = call.in[kLogExpected].shape.rank() > 0 ? 1 : 0;
-    args.rows = call.out[kLoss].size();
-    args.num_true = call.in[kLabels].shape.Dim(1);
-    args.num_negatives = call.in[kNegatives].shape.Dim(1);
-    args.num_classes = call.attrs.Int("num_classes");
-    args.ignore_index = call.attrs.Int("ignore_index");
     args.sigmoid = call.attrs.Choice("activation", {"sigmoid", "exp"}) == 0;
     args.loss = call.out[kLoss].data;
     args.scores = call.out[kScores].data;
