@@ -23,6 +23,7 @@ struct GatherRowsArgs {
   bool normalize;
   void* rows;           // [count, groups, width] of T
   void* inverse_norms;  // [count, groups] of Wide<T>, only if normalised.
+  bool padded;          // Whether the id -1 is no mistake.
 };
 
 // For normalised rows: gradient = (upstream - dot(upstream, row) * row) * inverse_norm.

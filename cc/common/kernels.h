@@ -9,6 +9,7 @@
 #include "common/linear_cross_entropy.h"
 #include "common/nce_loss.h"
 #include "common/noise_sample.h"
+#include "common/pool_rows.h"
 #include "common/softmax_cross_entropy.h"
 #include "common/update_rows.h"
 
@@ -26,11 +27,13 @@
   X(NceLoss)                  \
   X(NceLossGrad)              \
   X(NoiseSample)              \
+  X(PoolRows)                 \
   X(SoftCrossEntropy)         \
   X(SoftCrossEntropyGrad)     \
   X(SoftmaxCrossEntropy)      \
   X(SoftmaxCrossEntropyGrad)  \
   X(SoftmaxStats)             \
+  X(SquareRows)               \
   X(SumRows)                  \
   X(UpdateOuterRows)          \
   X(UpdateRows)

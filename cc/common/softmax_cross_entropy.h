@@ -34,13 +34,19 @@ struct SoftmaxSettings {
   A filter;     // Another class's score above this counts as 0, and gets no gradient.
 };
 
+// The scores that tie with a label's own. They are several if that was rounded another way.
+template <class A>
+struct Level {
+  A low, high;
+};
+
 template <class A>
 struct RowStats {
   A shift;   // The largest logit of the other classes; -inf if there is none.
   A sum;     // Of exp(logit - SafeShift(shift)) over the other classes.
   A target;  // The target's score; 0 if this part does not hold it.
   A total;   // Of the other classes' logits. It matters only with smoothing.
-  A ahead;   // Other classes whose unfiltered score beats the reference, or ties from a lower id.
+  A ahead;   // Other classes whose unfiltered score is above the Level, or in it from a lower id.
 };
 inline constexpr int64_t kRowStatsSize = 5;
 
@@ -62,6 +68,13 @@ MC_INLINE RowStats<A> Merge(const RowStats<A>& a, const RowStats<A>& b) {
           a.target + b.target, a.total + b.total, a.ahead + b.ahead};
 }
 
+// As an op's output, in which an infinity would alarm TensorFlow's checks of numerics.
+template <class A>
+MC_INLINE RowStats<A> WithFiniteShift(RowStats<A> stats) {
+  if (stats.shift == static_cast<A>(-INFINITY)) stats.shift = -static_cast<A>(kLargest<A>);
+  return stats;
+}
+
 // d loss / d score is `target` at the label, and others * exp(logit - shift) + uniform elsewhere.
 template <class A>
 struct RowSlopes {
@@ -77,6 +90,17 @@ struct SoftmaxRows {
   const Span* span;       // One Span.
   const void* settings;   // One SoftmaxSettings.
   int64_t rows, columns, ignore_index;
+  // [columns], or null if the columns are in the order of their ids. It only settles ties, in the
+  // part that holds the label.
+  const int64_t* ids = nullptr;
+
+  // The largest finite filter stands for none.
+  template <class A>
+  MC_INLINE SoftmaxSettings<A> Settings() const {
+    auto found = *static_cast<const SoftmaxSettings<A>*>(settings);
+    if (found.filter == static_cast<A>(kLargest<A>)) found.filter = static_cast<A>(INFINITY);
+    return found;
+  }
 
   // Other rows are never read: they get NoStats() and a zero gradient.
   MC_INLINE bool Counts(int64_t row) const {
@@ -84,10 +108,23 @@ struct SoftmaxRows {
   }
 };
 
+// What `ahead` compares with: for each row a score, or the two ends of a Level.
+struct References {
+  const void* values = nullptr;  // [rows, width]; or null for the target's score, 0 if absent.
+  int64_t width = 1;
+
+  template <class A>
+  MC_INLINE Level<A> Of(int64_t row, A target) const {
+    if (values == nullptr) return {target, target};
+    const A* own = static_cast<const A*>(values) + row * width;
+    return {own[0], own[width - 1]};
+  }
+};
+
 struct SoftmaxStatsArgs {
   SoftmaxRows in;
-  const void* reference;  // [rows] for `ahead`; or null to use the target's score, 0 if absent.
-  void* stats;            // [rows] of RowStats
+  References references;
+  void* stats;  // [rows] of RowStats, WithFiniteShift.
 };
 
 struct SoftmaxCrossEntropyArgs {
@@ -124,7 +161,7 @@ MC_INLINE void FinishRow(const SoftmaxCrossEntropyArgs& args, int64_t row, RowSt
     slopes = {0, 0, 0, 0};
     return;
   }
-  const auto settings = *static_cast<const SoftmaxSettings<A>*>(args.in.settings);
+  const auto settings = args.in.Settings<A>();
   const double scale = settings.scale, smoothing = settings.smoothing, sum = stats.sum;
   const double log_sum = std::log(sum);
   Target target = {stats.target, 1};

@@ -95,7 +95,19 @@ struct UpdateRowsArgs {
   const void* settings;    // One StepSettings of Wide<T>.
   void* table;             // [table_rows, width] of T
   void* slots[kMaxSlots];  // Like the table; [table_rows] for kRowAdagrad.
+  DType slot_type;         // T, or float32 beside a half type, in which squares would underflow.
 };
+
+// Calls visit(T{}, Slot{}, RuleTag).
+template <class Visit>
+void VisitUpdate(const UpdateRowsArgs& args, Visit visit) {
+  VisitWithTable(args.gradient.type, args.slot_type, [&](auto t, auto slot) {
+    VisitRule(args.rule, [&](auto rule) {
+      constexpr bool kHasSlots = SlotsOf(decltype(rule)::value) > 0;
+      visit(t, std::conditional_t<kHasSlots, decltype(slot), decltype(t)>{}, rule);
+    });
+  });
+}
 
 // The same step for NCE's gradient, without writing it out: its row i is factors[i] times row
 // i / entries of `gradient.values`, and exactly 0 where the factor is 0.
@@ -103,6 +115,14 @@ struct UpdateOuterRowsArgs {
   UpdateRowsArgs update;
   const void* factors;  // [count] of Wide<T>
   int64_t entries;
+};
+
+// The squared norm of such a gradient, in which a repeated id counts by the sum of its rows.
+struct SquareRowsArgs {
+  SparseRows gradient;
+  const void* factors;  // [count] of Wide<T>
+  int64_t entries;
+  void* squares;  // [count] of Wide<T>: each id's at its first entry, and zeros elsewhere.
 };
 
 // The same gradient at the same length, with each id once.

@@ -80,12 +80,20 @@ struct Block {
       const float* input = counts ? args.inputs + (first + r) * width : nullptr;
       const int64_t id = counts ? rows.labels[r] : -1;
       label[r] = static_cast<float>(id);
-      own_score[r] = counts ? Dot(input, args.table + id * width, width) + args.bias[id] : 0;
       for (int64_t d = 0; d < CeilDiv(width, kWidth) * kWidth; ++d) {
         const float x = counts && d < width ? input[d] : 0;
         panels[(d / kWidth * kRows + r) * kWidth + d % kWidth] = x;
         if (d < width) transposed[(r / kWidth * width + d) * kWidth + r % kWidth] = x;
       }
+    }
+    // By the arithmetic of the other scores, so that equal rows of the table tie.
+    for (int64_t r = 0; r < count; ++r) {
+      if (!rows.Counts(r)) continue;
+      const float* own = args.table + rows.labels[r] * width;
+      float scores[kWidth];
+      Tile<false>({own, width, 1}, transposed + r / kWidth * kWidth * width, kWidth, scores, kWidth,
+                  1, width, kWidth, own, 0);
+      own_score[r] = scores[r % kWidth] + args.bias[rows.labels[r]];
     }
   }
 

@@ -13,22 +13,23 @@ namespace {
 constexpr int64_t kBlock = 2048;     // Columns whose logits stay in the first-level cache.
 constexpr int64_t kSegment = 65536;  // Columns of one task, so that a long row spreads out.
 
-// The statistics of one block, whose `label` column may lie outside it.
+// The statistics of one block, whose `label` column may lie outside it. Given the columns' `ids`,
+// a tie goes to those below `own_id`.
 template <class T, class A = Wide<T>>
-RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, A reference,
-                       const SoftmaxSettings<A> settings) {
+RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, const Level<A> level,
+                       const SoftmaxSettings<A> settings, const int64_t* ids, int64_t own_id) {
   const Tag<A> d;
   HWY_ALIGN A logits[kBlock + 2 * kLanes<A>];
   const auto nothing = Splat<A>(-INFINITY), zero = Splat<A>(0);
   auto largest = nothing, total = zero;
-  int64_t ahead = 0;
+  int64_t above = 0, reaching = 0;
   // The columns before the label and those after it, packed together without it.
-  const auto scan = [&](const T* from, int64_t size, A* to, auto wins_ties) HWY_ATTR {
+  const auto scan = [&](const T* from, int64_t size, A* to) HWY_ATTR {
     ForVectors<A>(size, [&](int64_t i, auto part) HWY_ATTR {
       const auto score = Load(from + i, part);
       const auto rival = Inside(part, score, hn::NaN(d));
-      ahead += hn::CountTrue(
-          d, wins_ties ? hn::Ge(rival, Splat(reference)) : hn::Gt(rival, Splat(reference)));
+      above += hn::CountTrue(d, hn::Gt(rival, Splat(level.high)));
+      reaching += hn::CountTrue(d, hn::Ge(rival, Splat(level.low)));
       const auto filtered = hn::IfThenZeroElse(hn::Gt(score, Splat(settings.filter)), score);
       const auto logit = hn::Mul(filtered, Splat(settings.scale));
       const auto padded = Inside(part, logit, nothing);
@@ -39,8 +40,16 @@ RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, A referenc
   };
   const bool holds_label = InRange(label, count);
   const int64_t before = std::clamp<int64_t>(label, 0, count), others = count - holds_label;
-  scan(scores, before, logits, std::true_type());
-  scan(scores + before + holds_label, others - before, logits + before, std::false_type());
+  scan(scores, before, logits);
+  int64_t ties_lost = reaching - above;
+  scan(scores + before + holds_label, others - before, logits + before);
+  if (ids != nullptr && reaching != above) {
+    ties_lost = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const A score = Widen(scores[i]);
+      ties_lost += (ids[i] < own_id) & (score >= level.low) & (score <= level.high);
+    }
+  }
 
   const A shift = hn::ReduceMax(d, largest);
   const auto safe = Splat(SafeShift(shift));
@@ -50,21 +59,23 @@ RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, A referenc
     sum = hn::Add(sum, Exp(hn::Sub(Inside(part, Load(logits + i, All()), nothing), safe)));
   });
   return {shift, Sum(sum), holds_label ? Widen(scores[label]) : 0, Sum(total),
-          static_cast<A>(ahead)};
+          static_cast<A>(above + ties_lost)};
 }
 
 template <class T, class A = Wide<T>>
-RowStats<A> SegmentStats(const SoftmaxRows& in, const A* reference, int64_t row, int64_t segment) {
+RowStats<A> SegmentStats(const SoftmaxRows& in, const References& references, int64_t row,
+                         int64_t segment) {
   RowStats<A> stats = NoStats<A>();
   if (!in.Counts(row)) return stats;
   const T* scores = static_cast<const T*>(in.scores) + row * in.columns;
   const int64_t columns = in.span->Columns(in.columns), label = in.span->ColumnOf(in.labels[row]);
-  const A to_beat = reference ? reference[row] : InRange(label, columns) ? Widen(scores[label]) : 0;
+  const bool held = InRange(label, columns), by_id = held && in.ids != nullptr;
+  const Level<A> level = references.Of<A>(row, held ? Widen(scores[label]) : 0);
   const int64_t begin = segment * kSegment, end = std::min(columns, begin + kSegment);
   for (int64_t first = begin; first < end; first += kBlock) {
-    const RowStats<A> block =
-        BlockStats(scores + first, std::min(kBlock, end - first), label < 0 ? -1 : label - first,
-                   to_beat, *static_cast<const SoftmaxSettings<A>*>(in.settings));
+    const RowStats<A> block = BlockStats(
+        scores + first, std::min(kBlock, end - first), label < 0 ? -1 : label - first, level,
+        in.Settings<A>(), by_id ? in.ids + first : nullptr, by_id ? in.ids[label] : 0);
     stats = first == begin ? block : Merge(stats, block);
   }
   return stats;
@@ -97,11 +108,10 @@ void ForSegments(const Device& device, const SoftmaxRows& in, Body body) {
 }
 
 template <class T, class A = Wide<T>>
-Parts<A> Reduce(const Device& device, const SoftmaxRows& in, const void* reference) {
+Parts<A> Reduce(const Device& device, const SoftmaxRows& in, const References& references) {
   RowStats<A>* stats = device.scratch.Take<RowStats<A>>(SegmentsOf(in) * in.rows);
   ForSegments(device, in, [&](int64_t row, int64_t segment) HWY_ATTR {
-    stats[segment * in.rows + row] =
-        SegmentStats<T>(in, static_cast<const A*>(reference), row, segment);
+    stats[segment * in.rows + row] = SegmentStats<T>(in, references, row, segment);
   });
   return {stats, SegmentsOf(in), in.rows};
 }
@@ -109,9 +119,10 @@ Parts<A> Reduce(const Device& device, const SoftmaxRows& in, const void* referen
 void SoftmaxStats(const Device& device, const SoftmaxStatsArgs& args) {
   VisitFloat(args.in.type, [&](auto t) HWY_ATTR {
     using T = decltype(t);
-    const auto parts = Reduce<T>(device, args.in, args.reference);
+    const auto parts = Reduce<T>(device, args.in, args.references);
     auto* stats = static_cast<RowStats<Wide<T>>*>(args.stats);
-    for (int64_t row = 0; row < args.in.rows; ++row) stats[row] = parts.Merged(row);
+    for (int64_t row = 0; row < args.in.rows; ++row)
+      stats[row] = WithFiniteShift(parts.Merged(row));
   });
 }
 
@@ -120,7 +131,7 @@ void SoftmaxCrossEntropy(const Device& device, const SoftmaxCrossEntropyArgs& ar
     using T = decltype(t);
     Parts<Wide<T>> parts = {static_cast<const RowStats<Wide<T>>*>(args.stats), args.parts,
                             args.in.rows};
-    if (args.parts == 0) parts = Reduce<T>(device, args.in, nullptr);
+    if (args.parts == 0) parts = Reduce<T>(device, args.in, {});
     device.For(args.in.rows, 128, [&](int64_t begin, int64_t end, int) HWY_ATTR {
       for (int64_t row = begin; row < end; ++row) FinishRow(args, row, parts.Merged(row));
     });
@@ -140,7 +151,7 @@ void SegmentGradient(const SoftmaxCrossEntropyGradArgs& args, int64_t row, int64
   std::fill(gradient + used, gradient + size, T{});
   if (used == 0) return;
 
-  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  const auto settings = in.Settings<A>();
   const auto slopes = static_cast<const RowSlopes<A>*>(args.slopes)[row];
   const auto others = Splat(upstream * slopes.others), uniform = Splat(upstream * slopes.uniform);
   ForVectors<A>(used, [&](int64_t i, auto part) HWY_ATTR {

@@ -80,16 +80,16 @@ class Gradient {
 };
 
 // A plain loop over the formula that the GPU shares, which the compiler vectorises.
-template <Rule kRule, class G, class T, class A>
+template <Rule kRule, class G, class T, class Slot, class A>
 HWY_INLINE void StepRow(const StepSettings<A> settings, const G* HWY_RESTRICT gradient, A factor,
-                        int64_t width, T* HWY_RESTRICT weights, T* HWY_RESTRICT first,
-                        T* HWY_RESTRICT second, T* HWY_RESTRICT third) {
+                        int64_t width, T* HWY_RESTRICT weights, Slot* HWY_RESTRICT first,
+                        Slot* HWY_RESTRICT second, Slot* HWY_RESTRICT third) {
   constexpr int kSlots = kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule);
   A shared = 0;
   if constexpr (kRule == Rule::kRowAdagrad) {
     const A mean_square = Dot(gradient, gradient, width) / static_cast<A>(width);
     shared = Widen(*first) + factor * (factor * mean_square);
-    *first = Narrow<T>(shared);
+    *first = Narrow<Slot>(shared);
   }
   for (int64_t i = 0; i < width; ++i) {
     A weight = Widen(weights[i]);
@@ -97,21 +97,22 @@ HWY_INLINE void StepRow(const StepSettings<A> settings, const G* HWY_RESTRICT gr
                           kSlots > 2 ? Widen(third[i]) : 0};
     Step<kRule>(settings, factor * Widen(gradient[i]), weight, slots);
     weights[i] = Narrow<T>(weight);
-    if constexpr (kSlots > 0) first[i] = Narrow<T>(slots[0]);
-    if constexpr (kSlots > 1) second[i] = Narrow<T>(slots[1]);
-    if constexpr (kSlots > 2) third[i] = Narrow<T>(slots[2]);
+    if constexpr (kSlots > 0) first[i] = Narrow<Slot>(slots[0]);
+    if constexpr (kSlots > 1) second[i] = Narrow<Slot>(slots[1]);
+    if constexpr (kSlots > 2) third[i] = Narrow<Slot>(slots[2]);
   }
 }
 
 // Steps the rows id_of(i) by gradient_of(i), for the i in [begin, end) that are wanted(i).
-template <Rule kRule, class T, class Wanted, class IdOf, class GradientOf>
+template <Rule kRule, class T, class Slot, class Wanted, class IdOf, class GradientOf>
 void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wanted, IdOf id_of,
             GradientOf gradient_of) {
   const auto settings = *static_cast<const StepSettings<Wide<T>>*>(args.settings);
   const int64_t width = args.gradient.width, slot_width = kRule == Rule::kRowAdagrad ? 1 : width;
-  const int64_t burst = RowsAtOnce((width + SlotsOf(kRule) * slot_width) * sizeof(T));
+  const int64_t burst = RowsAtOnce(width * sizeof(T) + SlotsOf(kRule) * slot_width * sizeof(Slot));
   const auto slot = [&](int index, int64_t id) {
-    return index < SlotsOf(kRule) ? static_cast<T*>(args.slots[index]) + id * slot_width : nullptr;
+    return index < SlotsOf(kRule) ? static_cast<Slot*>(args.slots[index]) + id * slot_width
+                                  : nullptr;
   };
   T* table = static_cast<T*>(args.table);
   while (begin < end) {
@@ -138,14 +139,14 @@ void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wante
 }
 
 // Lone ids go in the gradient's own order, which reads it as a stream. Only the rest are sorted.
-template <Rule kRule, class T>
+template <Rule kRule, class Slot, class T>
 void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<T>& gradient,
                const Repeats& repeats) {
   const int64_t* ids = args.gradient.ids;
   const auto step_lone = [&](int64_t begin, int64_t end, int) HWY_ATTR {
     const auto lone = [&](int64_t i) { return repeats.Lone(ids[i]); };
     const auto row = [&](int64_t i) HWY_ATTR { return gradient.At(i); };
-    Update<kRule, T>(args, begin, end, lone, [&](int64_t i) { return ids[i]; }, row);
+    Update<kRule, T, Slot>(args, begin, end, lone, [&](int64_t i) { return ids[i]; }, row);
   };
   const SortedIds& sorted = repeats.sorted;
   const auto step_sorted = [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
@@ -153,7 +154,7 @@ void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<
     const auto sum = [&](int64_t run) HWY_ATTR {
       return ScaledRow<Wide<T>>{gradient.SumOf(sorted, run, worker), 1};
     };
-    Update<kRule, T>(args, begin, end, [](int64_t) { return true; }, id, sum);
+    Update<kRule, T, Slot>(args, begin, end, [](int64_t) { return true; }, id, sum);
   };
   device.For(args.gradient.count, gradient.cost, step_lone);
   device.For(sorted.runs, gradient.cost, step_sorted);
@@ -164,16 +165,41 @@ void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {
   const SparseRows& rows = args.gradient;
   if (rows.width == 0) return;
   const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
-  VisitFloat(rows.type, [&](auto t) HWY_ATTR {
+  VisitUpdate(args, [&](auto t, auto slot, auto rule) HWY_ATTR {
     const Gradient<decltype(t)> gradient(device, rows, outer.factors, outer.entries);
-    VisitRule(args.rule, [&](auto rule) HWY_ATTR {
-      UpdateAll<decltype(rule)::value>(device, args, gradient, repeats);
-    });
+    UpdateAll<decltype(rule)::value, decltype(slot)>(device, args, gradient, repeats);
   });
 }
 
 void UpdateRows(const Device& device, const UpdateRowsArgs& args) {
   UpdateOuterRows(device, {args, nullptr, 1});
+}
+
+void SquareRows(const Device& device, const SquareRowsArgs& args) {
+  const SparseRows& rows = args.gradient;
+  const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
+  VisitFloat(rows.type, [&](auto t) HWY_ATTR {
+    using T = decltype(t);
+    const Gradient<T> gradient(device, rows, args.factors, args.entries);
+    auto* squares = static_cast<Wide<T>*>(args.squares);
+    device.For(rows.count, gradient.cost, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      const T* measured = nullptr;  // Successive entries share their row of values.
+      Wide<T> square = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        const ScaledRow<T> row = gradient.At(i);
+        if (row.values != measured) square = Dot(row.values, row.values, rows.width);
+        measured = row.values;
+        squares[i] = repeats.Lone(rows.ids[i]) ? row.factor * (row.factor * square) : 0;
+      }
+    });
+    const SortedIds& ids = repeats.sorted;
+    device.For(ids.runs, gradient.cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+      for (int64_t run = begin; run < end; ++run) {
+        const Wide<T>* sum = gradient.SumOf(ids, run, worker);
+        squares[ids.entries[ids.starts[run]].position] = Dot(sum, sum, rows.width);
+      }
+    });
+  });
 }
 
 void SumRows(const Device& device, const SumRowsArgs& args) {
@@ -202,6 +228,7 @@ HWY_AFTER_NAMESPACE();
 namespace manyclass::cpu {
 MC_DISPATCH(UpdateOuterRows)
 MC_DISPATCH(UpdateRows)
+MC_DISPATCH(SquareRows)
 MC_DISPATCH(SumRows)
 }  // namespace manyclass::cpu
 #endif

@@ -10,13 +10,19 @@ template <class T>
 struct Row {
   const T* scores;
   int64_t columns;
-  int64_t label;  // -1 or `columns` if an earlier or a later part holds it.
+  int64_t label;                 // -1 or `columns` if an earlier or a later part holds it.
+  const int64_t* ids = nullptr;  // Only if they settle this row's ties.
 
   MC_DEVICE Row(const SoftmaxRows& in, int64_t row, bool wanted)
       : scores(static_cast<const T*>(in.scores) + row * in.columns), columns(0), label(-1) {
     if (!wanted || !in.Counts(row)) return;
     columns = in.span->Columns(in.columns);
     label = Max<int64_t>(Min(in.span->ColumnOf(in.labels[row]), columns), -1);
+    if (InRange(label, columns)) ids = in.ids;
+  }
+
+  MC_DEVICE bool WinsTies(int64_t column) const {
+    return ids == nullptr ? column < label : ids[column] < ids[label];
   }
 
   // Whether the pack at `i` holds nothing but other classes.
@@ -26,7 +32,7 @@ struct Row {
 };
 
 template <bool kPlain, class T, class A>
-MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, A reference,
+MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, const Level<A>& level,
                       const SoftmaxSettings<A>& settings, RowStats<A>& stats) {
   A logits[kPerPack<T>];
   A largest = stats.shift;
@@ -35,8 +41,7 @@ MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, A refer
     logits[j] = static_cast<A>(-INFINITY);
     if (!kPlain && (!InRange(i + j, row.columns) || i + j == row.label)) continue;
     const A score = Widen(pack[j]);
-    const bool wins_ties = (kPlain ? i : i + j) < row.label;
-    if (score > reference || (wins_ties && score == reference)) stats.ahead += 1;
+    if (score > level.high || (score >= level.low && row.WinsTies(i + j))) stats.ahead += 1;
     logits[j] = (score > settings.filter ? A{0} : score) * settings.scale;
     stats.total += logits[j];
     largest = std::fmax(largest, logits[j]);
@@ -49,23 +54,23 @@ MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, A refer
 }
 
 template <class T, class A = Wide<T>>
-MC_KERNEL void ReduceSegments(SoftmaxRows in, Segments<T> segments, const A* references,
+MC_KERNEL void ReduceSegments(SoftmaxRows in, Segments<T> segments, References references,
                               RowStats<A>* parts) {
   constexpr int N = kPerPack<T>;
-  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  const auto settings = in.Settings<A>();
   segments.For([&](const Team& team, const Segment& segment, bool active) {
     const Row<T> row(in, segment.row, active);
     const A target = InRange(row.label, row.columns) ? Widen(row.scores[row.label]) : A{0};
-    const A reference = references != nullptr ? references[segment.row] : target;
+    const Level<A> level = references.Of(segment.row, target);
     RowStats<A> stats = NoStats<A>();
     ForPacks<N>(
         team, segment.begin, Min(segment.end, row.columns),
         [&](int64_t i) { return Load<N>(row.scores, i, row.columns); },
         [&](int64_t i, const Pack<T>& pack) {
           if (row.IsPlain(i)) {
-            Absorb<true>(row, i, pack, reference, settings, stats);
+            Absorb<true>(row, i, pack, level, settings, stats);
           } else {
-            Absorb<false>(row, i, pack, reference, settings, stats);
+            Absorb<false>(row, i, pack, level, settings, stats);
           }
         });
     stats = team.Reduce(stats, [](const auto& a, const auto& b) { return Merge(a, b); });
@@ -75,17 +80,19 @@ MC_KERNEL void ReduceSegments(SoftmaxRows in, Segments<T> segments, const A* ref
 }
 
 template <class T, class A = Wide<T>>
-Parts<RowStats<A>> Reduce(const Device& device, const SoftmaxRows& in, const void* references) {
+Parts<RowStats<A>> Reduce(const Device& device, const SoftmaxRows& in,
+                          const References& references) {
   const Segments<T> segments(in.rows, in.columns, 2 * kInFlight);
   auto* parts = device.scratch.Take<RowStats<A>>(segments.parts * in.rows);
-  Launch(device, segments.grid(), ReduceSegments<T>, in, segments,
-         static_cast<const A*>(references), parts);
+  Launch(device, segments.grid(), ReduceSegments<T>, in, segments, references, parts);
   return {parts, segments.parts, in.rows};
 }
 
 template <class A>
 MC_KERNEL void WriteStats(Parts<RowStats<A>> parts, RowStats<A>* out) {
-  parts.ForMerged(NoStats<A>(), [&](int64_t row, const RowStats<A>& stats) { out[row] = stats; });
+  parts.ForMerged(NoStats<A>(), [&](int64_t row, const RowStats<A>& stats) {
+    out[row] = WithFiniteShift(stats);
+  });
 }
 
 template <class A>
@@ -98,7 +105,7 @@ template <class T, class A = Wide<T>>
 MC_KERNEL void WriteGradient(SoftmaxCrossEntropyGradArgs args, Segments<T> segments) {
   constexpr int N = kPerPack<T>;
   const SoftmaxRows& in = args.in;
-  const auto settings = *static_cast<const SoftmaxSettings<A>*>(in.settings);
+  const auto settings = in.Settings<A>();
   segments.For([&](const Team& team, const Segment& segment, bool) {
     const A upstream = static_cast<const A*>(args.upstream)[segment.row];
     const auto slopes = static_cast<const RowSlopes<A>*>(args.slopes)[segment.row];
@@ -129,7 +136,7 @@ void Run(const Device& device, const SoftmaxStatsArgs& args) {
   if (args.in.rows == 0) return;
   VisitFloat(args.in.type, [&](auto t) {
     using A = Wide<decltype(t)>;
-    const auto parts = Reduce<decltype(t)>(device, args.in, args.reference);
+    const auto parts = Reduce<decltype(t)>(device, args.in, args.references);
     Launch(device, parts.grid(), WriteStats<A>, parts, static_cast<RowStats<A>*>(args.stats));
   });
 }
@@ -140,7 +147,7 @@ void Run(const Device& device, const SoftmaxCrossEntropyArgs& args) {
     using A = Wide<decltype(t)>;
     Parts<RowStats<A>> parts = {static_cast<const RowStats<A>*>(args.stats), args.parts,
                                 args.in.rows};
-    if (args.parts == 0) parts = Reduce<decltype(t)>(device, args.in, nullptr);
+    if (args.parts == 0) parts = Reduce<decltype(t)>(device, args.in, {});
     Launch(device, parts.grid(), FinishRows<A>, parts, args);
   });
 }

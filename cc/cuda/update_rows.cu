@@ -134,9 +134,9 @@ Sums<T> SumsOf(const Device& device, const SparseRows& rows) {
   return sums;
 }
 
-// Adds the row's mean square to its one slot, and returns the result.
+// This lane's share of the gradient's squared norm.
 template <class T, class A = Wide<T>>
-MC_DEVICE A GrowRowSlot(const Team& team, const Gradient<T>& gradient, bool active, T* slot) {
+MC_DEVICE A PartialSquares(const Team& team, const Gradient<T>& gradient, bool active) {
   A squares = 0;
   if (active) {
     gradient.ForEachPack(team, [&](int64_t, const auto& sum) {
@@ -144,19 +144,27 @@ MC_DEVICE A GrowRowSlot(const Team& team, const Gradient<T>& gradient, bool acti
       for (int j = 0; j < kPerPack<T>; ++j) squares += sum[j] * sum[j];
     });
   }
+  return squares;
+}
+
+// Adds the row's mean square to its one slot, and returns the result.
+template <class T, class Slot, class A = Wide<T>>
+MC_DEVICE A GrowRowSlot(const Team& team, const Gradient<T>& gradient, bool active, Slot* slot) {
+  const A squares = PartialSquares(team, gradient, active);
   const bool owner = active && team.lane == 0;
   const A grown =
       team.Sum(squares / static_cast<A>(gradient.sums.width) + (owner ? Widen(*slot) : A{0}));
-  if (owner) *slot = Narrow<T>(grown);
+  if (owner) *slot = Narrow<Slot>(grown);
   return grown;
 }
 
-template <Rule kRule, class T, class A = Wide<T>>
+template <Rule kRule, class T, class Slot, class A = Wide<T>>
 MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs args, int lanes) {
   constexpr int N = kPerPack<T>;
-  constexpr int kTensors = 1 + (kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule));
-  struct Fetched {
-    Pack<T> gradient, state[kTensors];  // The weights, then the slots.
+  constexpr int kSlots = kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule);
+  struct State {
+    Pack<T> gradient, weights;
+    Pack<Slot, N> slots[Max(kSlots, 1)];
   };
   const auto settings = *static_cast<const StepSettings<A>*>(args.settings);
   const int64_t width = sums.width;
@@ -165,38 +173,48 @@ MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs arg
     const Gradient<T> gradient(sums, run);
     A row_slot = 0;
     if constexpr (kRule == Rule::kRowAdagrad) {
-      row_slot = GrowRowSlot(team, gradient, active, static_cast<T*>(args.slots[0]) + gradient.id);
+      row_slot =
+          GrowRowSlot(team, gradient, active, static_cast<Slot*>(args.slots[0]) + gradient.id);
     }
-    const auto row_of = [&](int tensor) {
-      return static_cast<T*>(tensor == 0 ? args.table : args.slots[tensor - 1]) +
-             gradient.id * width;
+    T* weights = static_cast<T*>(args.table) + gradient.id * width;
+    const auto slot = [&](int s) {
+      return static_cast<Slot*>(args.slots[s]) + gradient.id * width;
     };
     const auto fetch = [&](int64_t i) {
-      Fetched fetched = {gradient.First(i), {}};
+      State old = {gradient.First(i), {}, {}};
+      if (kRule != Rule::kAssign) old.weights = Load<N>(weights, i, width);
 #pragma unroll
-      for (int t = 0; t < kTensors; ++t) {
-        if (kRule != Rule::kAssign) fetched.state[t] = Load<N>(row_of(t), i, width);
-      }
-      return fetched;
+      for (int s = 0; s < kSlots; ++s) old.slots[s] = Load<N>(slot(s), i, width);
+      return old;
     };
-    const auto step = [&](int64_t i, const Fetched& fetched) {
-      const auto sum = gradient.Whole(i, fetched.gradient);
-      Pack<T> stepped[kTensors] = {};
+    const auto step = [&](int64_t i, const State& old) {
+      const auto sum = gradient.Whole(i, old.gradient);
+      State stepped = {};
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        A weight = Widen(fetched.state[0][j]), slots[kMaxSlots] = {row_slot};
+        A weight = Widen(old.weights[j]), slots[kMaxSlots] = {row_slot};
 #pragma unroll
-        for (int t = 1; t < kTensors; ++t) slots[t - 1] = Widen(fetched.state[t][j]);
+        for (int s = 0; s < kSlots; ++s) slots[s] = Widen(old.slots[s][j]);
         Step<kRule>(settings, sum[j], weight, slots);
+        stepped.weights.Fill(j, Narrow<T>(weight));
 #pragma unroll
-        for (int t = 0; t < kTensors; ++t) {
-          stepped[t].Fill(j, Narrow<T>(t == 0 ? weight : slots[t - 1]));
-        }
+        for (int s = 0; s < kSlots; ++s) stepped.slots[s].Fill(j, Narrow<Slot>(slots[s]));
       }
+      Store(weights, i, width, stepped.weights);
 #pragma unroll
-      for (int t = 0; t < kTensors; ++t) Store(row_of(t), i, width, stepped[t]);
+      for (int s = 0; s < kSlots; ++s) Store(slot(s), i, width, stepped.slots[s]);
     };
     if (active) ForPacks<N, kPacksPerLane>(team, 0, width, fetch, step);
+  });
+}
+
+template <class T>
+MC_KERNEL void WriteSquares(const __grid_constant__ Sums<T> sums, Wide<T>* squares, int lanes) {
+  const Team team(lanes);
+  team.ForItems(*sums.sorted.runs, [&](int64_t run, bool active) {
+    const Gradient<T> gradient(sums, run);
+    const Wide<T> square = team.Sum(PartialSquares(team, gradient, active));
+    if (active && team.lane == 0) squares[sums.sorted.positions[gradient.begin]] = square;
   });
 }
 
@@ -216,32 +234,45 @@ MC_KERNEL void WriteSums(const __grid_constant__ Sums<T> sums, SumRowsArgs args,
   });
 }
 
+// The products pass through scratch memory, since the tree of sums reads whole rows.
+SparseRows Multiplied(const Device& device, SparseRows rows, const void* factors, int64_t entries) {
+  void* products = device.scratch.Take<char>(rows.count * rows.width * SizeOf(rows.type));
+  Run(device, NceLossGradArgs{rows.type, rows.type, rows.values, factors, rows.count / entries,
+                              entries, rows.width, products});
+  rows.values = products;
+  return rows;
+}
+
 }  // namespace
 
 void Run(const Device& device, const UpdateRowsArgs& args) {
   const SparseRows& rows = args.gradient;
   if (rows.count == 0 || rows.width == 0) return;
-  VisitFloat(rows.type, [&](auto t) {
+  VisitUpdate(args, [&](auto t, auto slot, auto rule) {
     using T = decltype(t);
-    const Sums<T> sums = SumsOf<T>(device, rows);
     const int lanes = LanesFor<T>(rows.width, kPacksPerLane);
-    VisitRule(args.rule, [&](auto rule) {
-      Launch(device, GridFor(rows.count, lanes), StepRows<decltype(rule)::value, T>, sums, args,
-             lanes);
-    });
+    Launch(device, GridFor(rows.count, lanes), StepRows<decltype(rule)::value, T, decltype(slot)>,
+           SumsOf<T>(device, rows), args, lanes);
   });
 }
 
-// The products pass through scratch memory, since the tree of sums reads whole rows.
 void Run(const Device& device, const UpdateOuterRowsArgs& args) {
   UpdateRowsArgs update = args.update;
-  SparseRows& rows = update.gradient;
-  if (rows.count == 0 || rows.width == 0) return;
-  void* products = device.scratch.Take<char>(rows.count * rows.width * SizeOf(rows.type));
-  Run(device, NceLossGradArgs{rows.type, rows.type, rows.values, args.factors,
-                              rows.count / args.entries, args.entries, rows.width, products});
-  rows.values = products;
+  if (update.gradient.count == 0 || update.gradient.width == 0) return;
+  update.gradient = Multiplied(device, update.gradient, args.factors, args.entries);
   Run(device, update);
+}
+
+void Run(const Device& device, const SquareRowsArgs& args) {
+  VisitFloat(args.gradient.type, [&](auto t) {
+    using T = decltype(t);
+    Zero(device, args.squares, args.gradient.count * sizeof(Wide<T>));
+    if (args.gradient.count == 0 || args.gradient.width == 0) return;
+    const SparseRows rows = Multiplied(device, args.gradient, args.factors, args.entries);
+    const int lanes = LanesFor<T>(rows.width, kPacksPerLane);
+    Launch(device, GridFor(rows.count, lanes), WriteSquares<T>, SumsOf<T>(device, rows),
+           static_cast<Wide<T>*>(args.squares), lanes);
+  });
 }
 
 void Run(const Device& device, const SumRowsArgs& args) {

@@ -45,7 +45,12 @@ struct ClassCenterSample : OpDefaults {
 
   static ClassCenterSampleArgs Bind(const Call& call) {
     std::vector<int64_t> first_class = {0};
+    std::vector<int64_t> samples = call.attrs.Ints("num_samples");
     for (int64_t classes : call.attrs.Ints("num_classes")) {
+      if (call.attrs.Flag("fixed_length")) {  // As many as the labels could need.
+        int64_t& own = samples[first_class.size() - 1];
+        own = std::max(own, std::min(call.in[kLabels].size(), classes));
+      }
       first_class.push_back(first_class.back() + classes);
     }
     return {call.in[kLabels].ints(),
@@ -54,7 +59,7 @@ struct ClassCenterSample : OpDefaults {
             call.attrs.Int("ignore_index"),
             call.attrs.Int("rank"),
             first_class,
-            call.attrs.Ints("num_samples"),
+            samples,
             call.out[1].size(),
             call.out[0].ints(),
             call.out[1].ints(),

@@ -31,11 +31,13 @@ struct GatherRows : OpDefaults {
             call.in[kIds].size(),
             normalize,
             call.out[0].data,
-            call.out[1].data};
+            call.out[1].data,
+            call.attrs.Flag("padded")};
   }
 
   static void Check(const GatherRowsArgs& args) {
-    CheckIds("ids", args.ids, args.count, args.table_rows);
+    CheckIds("ids", args.ids, args.count, args.table_rows,
+             args.padded ? std::optional<int64_t>(-1) : std::nullopt);
   }
 };
 MC_OP(GatherRows);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/labels.h"
 #include "ops/op.h"
 
@@ -6,30 +8,49 @@ namespace {
 
 // The inputs that all three ops start with.
 enum { kScores, kLabels, kSpan, kSettings, kOwnInputs };
+constexpr int64_t kSpanSize = 3;
 
 // Returns the labels' shape, which every per-row tensor shares.
 Shape InferRows(const Shapes& in) {
-  Expect("span", in[kSpan], {{3}});
   Expect("settings", in[kSettings], {{3}});
-  return ExpectHardLabels(in[kLabels], in[kScores]);
+  const Shape rows = ExpectHardLabels(in[kLabels], in[kScores]);
+  if (!Compatible(in[kSpan], {{kSpanSize}})) {  // Then the columns' ids follow it.
+    const int64_t columns = in[kScores].Dim(-1);
+    const bool unknown = columns == kUnknown;
+    Expect("span", in[kSpan],
+           {{unknown ? kUnknown : std::min(columns, INT64_MAX - kSpanSize) + kSpanSize}});
+  }
+  return rows;
 }
 
 SoftmaxRows BindRows(const Call& call) {
-  return {call.in[kScores].type,          call.in[kScores].data,
-          call.in[kLabels].ints(),        static_cast<const Span*>(call.in[kSpan].data),
-          call.in[kSettings].data,        call.in[kLabels].size(),
-          call.in[kScores].shape.Dim(-1), call.attrs.Int("ignore_index")};
+  return {call.in[kScores].type,
+          call.in[kScores].data,
+          call.in[kLabels].ints(),
+          static_cast<const Span*>(call.in[kSpan].data),
+          call.in[kSettings].data,
+          call.in[kLabels].size(),
+          call.in[kScores].shape.Dim(-1),
+          call.attrs.Int("ignore_index"),
+          call.in[kSpan].size() > kSpanSize ? call.in[kSpan].ints() + kSpanSize : nullptr};
 }
 
 struct SoftmaxStats : OpDefaults {
   enum { kReference = kOwnInputs };
 
   static Shapes Infer(const Shapes& in, const Attrs&) {
-    return {Expect("reference", in[kReference], InferRows(in)) + Shape{{kRowStatsSize}}};
+    const Shape rows = InferRows(in);
+    if (!Compatible(in[kReference], {{0}}) && !Compatible(in[kReference], rows)) {
+      Expect("reference", in[kReference], rows + Shape{{2}});
+    }
+    return {rows + Shape{{kRowStatsSize}}};
   }
 
   static SoftmaxStatsArgs Bind(const Call& call) {
-    return {BindRows(call), call.in[kReference].data, call.out[0].data};
+    const Buffer& reference = call.in[kReference];
+    const int64_t width = reference.shape.rank() > call.in[kLabels].shape.rank() ? 2 : 1;
+    return {
+        BindRows(call), {reference.size() > 0 ? reference.data : nullptr, width}, call.out[0].data};
   }
 };
 MC_OP(SoftmaxStats);

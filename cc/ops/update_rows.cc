@@ -53,12 +53,17 @@ struct UpdateRows : OpDefaults {
                            RuleOf(call.attrs),
                            call.in[kSettings].data,
                            table.data,
-                           {}};
-    for (size_t i = kTable; i < call.in.size(); ++i) {
-      if (call.in[i].type != args.gradient.type) {
-        Refuse("`table` and `slots` must have the type of the gradient");
-      }
-      if (i >= kSlots) args.slots[i - kSlots] = call.in[i].data;
+                           {},
+                           call.in.back().type};
+    const bool widened = SizeOf(table.type) == 2 && args.slot_type == DType::kFloat32;
+    bool fit = table.type == args.gradient.type && (args.slot_type == table.type || widened);
+    for (size_t i = kSlots; i < call.in.size(); ++i) {
+      fit &= call.in[i].type == args.slot_type;
+      args.slots[i - kSlots] = call.in[i].data;
+    }
+    if (!fit) {
+      Refuse("`table` and `slots` must have the type of the gradient, or the slots all be ",
+             "float32 beside a half type");
     }
     return args;
   }
@@ -67,22 +72,31 @@ struct UpdateRows : OpDefaults {
 };
 MC_OP(UpdateRows);
 
-// Its inputs are the factors [rows, entries], and then those of UpdateRows.
+// Takes the factors [rows, entries] from the front of the inputs. Returns the other inputs' shapes,
+// with an id for each row of values.
+Shapes InferOuterRows(const Shapes& in) {
+  Shapes rest(in.begin() + 1, in.end());
+  Expect("values", rest[kValues], {{kUnknown, kUnknown}});
+  const Shape factors = Expect("factors", in[0], {{rest[kValues].Dim(0), kUnknown}});
+  Expect("ids", rest[kIds], factors);
+  rest[kIds] = {{rest[kValues].Dim(0)}};
+  return rest;
+}
+
+Call WithoutFactors(const Call& call) {
+  return {call.attrs, {call.in.begin() + 1, call.in.end()}, {}};
+}
+
+// Its inputs are the factors, and then those of UpdateRows.
 struct UpdateOuterRows : OpDefaults {
   static constexpr std::optional<int> kFirstUpdated = 1 + UpdateRows::kTable;
 
   static Shapes Infer(const Shapes& in, const Attrs& attrs) {
-    Shapes rest(in.begin() + 1, in.end());
-    Expect("values", rest[kValues], {{kUnknown, kUnknown}});
-    const Shape factors = Expect("factors", in[0], {{rest[kValues].Dim(0), kUnknown}});
-    Expect("ids", rest[kIds], factors);
-    rest[kIds] = {{rest[kValues].Dim(0)}};
-    return UpdateRows::Infer(rest, attrs);
+    return UpdateRows::Infer(InferOuterRows(in), attrs);
   }
 
   static UpdateOuterRowsArgs Bind(const Call& call) {
-    const Call rest = {call.attrs, {call.in.begin() + 1, call.in.end()}, {}};
-    return {UpdateRows::Bind(rest), call.in[0].data, call.in[0].shape.Dim(1)};
+    return {UpdateRows::Bind(WithoutFactors(call)), call.in[0].data, call.in[0].shape.Dim(1)};
   }
 
   static void Check(const UpdateOuterRowsArgs& args) { UpdateRows::Check(args.update); }
@@ -105,6 +119,21 @@ struct SumRows : OpDefaults {
   static void Check(const SumRowsArgs& args) { CheckSparseRows(args.gradient); }
 };
 MC_OP(SumRows);
+
+struct SquareRows : OpDefaults {
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    SumRows::Infer(InferOuterRows(in), attrs);
+    return {in[0]};
+  }
+
+  static SquareRowsArgs Bind(const Call& call) {
+    return {BindSparseRows(WithoutFactors(call), call.attrs.Int("table_rows")), call.in[0].data,
+            call.in[0].shape.Dim(1), call.out[0].data};
+  }
+
+  static void Check(const SquareRowsArgs& args) { CheckSparseRows(args.gradient); }
+};
+MC_OP(SquareRows);
 
 }  // namespace
 }  // namespace manyclass::ops

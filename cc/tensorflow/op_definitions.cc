@@ -73,6 +73,7 @@ REGISTER_OP("Manyclass>ClassCenterSample")
     .Attr("num_samples: list(int)")
     .Attr("rank: int = 0")
     .Attr("ignore_index: int = -100")
+    .Attr("fixed_length: bool = false")
     .SetShapeFn(InferredBy("ClassCenterSample"));
 
 #define SOFTMAX_ROWS           \
@@ -187,6 +188,7 @@ REGISTER_OP("Manyclass>GatherRows")
     .Attr("T: " FLOATS)
     .Attr(WIDE)
     .Attr("normalize: bool = false")
+    .Attr("padded: bool = false")
     .SetIsStateful()
     .SetShapeFn(InferredBy("GatherRows"));
 
@@ -199,6 +201,20 @@ REGISTER_OP("Manyclass>GatherRowsGrad")
     .Attr("T: " FLOATS)
     .Attr(WIDE)
     .SetShapeFn(InferredBy("GatherRowsGrad"));
+
+REGISTER_OP("Manyclass>PoolRows")
+    .Input("table: Source")
+    .Input("ids: int64")
+    .Input("weights: Wide")
+    .Input("splits: int64")
+    .Output("sums: T")
+    .Attr("Source: " SOURCES)
+    .Attr("Table: " FLOATS)
+    .Attr("T: " FLOATS)
+    .Attr(WIDE)
+    .Attr("fixed_weights: bool = false")  // Whether they get no gradient.
+    .SetIsStateful()
+    .SetShapeFn(InferredBy("PoolRows"));
 
 REGISTER_OP("Manyclass>AddRows")
     .Input("total: T")
@@ -236,6 +252,16 @@ REGISTER_OP("Manyclass>SumRows")
     .Attr("T: " FLOATS)
     .Attr("table_rows: int")
     .SetShapeFn(InferredBy("SumRows"));
+
+REGISTER_OP("Manyclass>SquareRows")
+    .Input("factors: Wide")
+    .Input("ids: int64")
+    .Input("values: T")
+    .Output("squares: Wide")
+    .Attr("T: " FLOATS)
+    .Attr(WIDE)
+    .Attr("table_rows: int")
+    .SetShapeFn(InferredBy("SquareRows"));
 
 REGISTER_OP("Manyclass>AliasTable")
     .Input("weights: double")

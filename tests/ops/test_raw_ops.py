@@ -133,6 +133,14 @@ def valid_calls(rng, b, c, d, k):
             "seed": ids(2),
             "num_classes": c,
         },
+        "PoolRows": {
+            "table": Spec(stored, c, d, **table),
+            "ids": labels,
+            "weights": Spec(wide, b),
+            "splits": ids(k, bound=b + 1),
+            "Table": stored,
+            "T": t,
+        },
         "SoftCrossEntropy": soft,
         "SoftCrossEntropyGrad": {**soft, "slopes": Spec(wide, b, 2), "upstream": Spec(wide, b, 1)},
         "SoftmaxCrossEntropy": {
@@ -147,6 +155,12 @@ def valid_calls(rng, b, c, d, k):
             "upstream": Spec(wide, b),
         },
         "SoftmaxStats": {**softmax, "reference": Spec(wide, b), "ignore_index": -100},
+        "SquareRows": {
+            **sparse,
+            "factors": Spec(wide, b, k),
+            "ids": ids(b, k, bound=c),
+            "table_rows": c,
+        },
         "SumRows": {**sparse, "table_rows": c},
         "UpdateOuterRows": {**step, "factors": Spec(wide, b, k), "ids": ids(b, k, bound=c)},
         "UpdateRows": step,

@@ -54,6 +54,15 @@ def check_several_ranks(run, rng):
     compare(run, rng.integers(2100, size=500), [7] * 300, [3] * 300, rank=281)
 
 
+def check_a_fixed_length(run, rng):
+    """It is the sample that as many `num_samples` as labels would give."""
+    labels, options = np.int64([3, 3, 25, 3, 9, IGNORED]), {"rank": 0, "ignore_index": IGNORED}
+    options |= {"num_classes": [20, 4, 30], "num_samples": [2, 2, 8], "fixed_length": 1}
+    found = run("ClassCenterSample", labels, np.int64([1, 2]), **options)
+    for ours, expected in zip(found, sample(run, labels, [20, 4, 30], [6, 4, 8]), strict=True):
+        assert_equal(ours, expected)
+
+
 def check_extreme_labels(run, rng):
     labels = [3, LOWEST, HIGHEST, -1, 20, IGNORED, 19, 2**32 + 3, 3]
     for ignore_index in (IGNORED, 3, HIGHEST):

@@ -137,6 +137,24 @@ def check_shards_merge(run, rng):
     assert not gradients[:, 5].any() and not gradients[:, :, 50:].any()
 
 
+def check_ties_go_to_the_lower_id(run, rng):
+    for columns in (5, 300, 4099):
+        scores, ids = rng.integers(-2, 3, (9, columns)), rng.permutation(columns) * 2**33
+        labels = rng.integers(columns, size=9)
+        own, lower = scores[np.arange(9), labels, None], ids < ids[labels, None]
+        rows = Rows(run, cast(scores, FLOAT32), labels, (0, columns, columns, *ids))
+        expected = np.sum((scores > own) | ((scores == own) & lower), 1)
+        assert_equal(rows.forward()[2], expected)
+        assert_equal(rows.stats([])[:, 4], expected)
+        expected = np.sum((scores > own + 1) | ((scores >= own - 1) & lower), 1)
+        assert_equal(rows.stats(own + [-1, 1])[:, 4], expected)
+
+
+def check_the_largest_filter_is_none(run, rng):
+    rows = Rows(run, np.float32([[0, np.inf]]), [0], threshold=np.finfo(FLOAT32).max)
+    assert not np.isfinite(rows.forward()[0]).any()
+
+
 def check_rows_that_do_not_count(run, rng):
     for columns in (5, 20_000):
         labels = [IGNORED, -1, columns, LOWEST, HIGHEST, 2**32]
@@ -156,5 +174,6 @@ def check_extreme_spans(run, rng):
             used = min(max(end - first, 0), 37) if first >= 0 else 0
             is_other = [[j < used and first + j != y for j in range(37)] for y in labels]
             is_other = np.array(is_other) & np.array([[0 <= y < classes] for y in labels])
-            assert_equal(rows.stats(np.zeros(5))[:, 0], np.where(is_other, scores, -np.inf).max(1))
+            shifts = np.where(is_other, scores, np.finfo(FLOAT32).min).max(1)
+            assert_equal(rows.stats(np.zeros(5))[:, 0], shifts)
             assert not rows.backward(rows.forward()[3], np.ones(5))[:, used:].any()

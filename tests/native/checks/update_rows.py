@@ -59,11 +59,12 @@ def stepped(rule, gradient, weights, *slots):
     return [(1 - SHRINK) * weights - change, *slots]
 
 
-def compare_step(run, rng, rule, dtype, ids, table_rows, width):
+def compare_step(run, rng, rule, dtype, ids, table_rows, width, slot_type=None):
     values = normal(rng, (len(ids), width), dtype)
     slot_shape = table_rows if rule == "row_adagrad" else (table_rows, width)
     state = [normal(rng, (table_rows, width), dtype)]
-    state += [cast(rng.uniform(0.5, 1, slot_shape), dtype) for _ in range(SLOTS[rule])]
+    slot_type = dtype if slot_type is None else slot_type
+    state += [cast(rng.uniform(0.5, 1, slot_shape), slot_type) for _ in range(SLOTS[rule])]
     after = run("UpdateRows", ids, values, cast(SETTINGS, wide(dtype)), *state, rule=rule)
     distinct, sums = summed(ids, values, table_rows)
     expected = stepped(rule, sums, *(exact(tensor)[distinct] for tensor in state))
@@ -87,6 +88,13 @@ def check_every_rule(run, rng):
         for dtype in FLOATS:
             for width in (1, 24, 531):
                 compare_step(run, rng, rule, dtype, ids, 12, width)
+
+
+def check_float32_slots_beside_half_tables(run, rng):
+    for rule in ("nesterov", "amsgrad", "row_adagrad"):
+        for dtype in FLOATS[:2]:
+            for width in (1, 43):
+                compare_step(run, rng, rule, dtype, np.int64([3, 0, 3, -1]), 5, width, FLOAT32)
 
 
 def check_many_and_wide_rows(run, rng):
@@ -126,6 +134,21 @@ def check_outer_products(run, rng):
                 expected = exact(old).copy()
                 expected[distinct] = touched
                 assert_close(new, expected, 1)
+
+
+def check_squares(run, rng):
+    for dtype in FLOATS:
+        for rows, entries, width in [(9, 5, 19), (300, 3, 130), (9, 1, 1), (2, 0, 4), (2, 2, 0)]:
+            ids = rng.integers(-1, 400, (rows, entries))
+            factors, values = rng.integers(-2, 3, ids.shape), rng.integers(-3, 4, (rows, width))
+            products = np.float64(factors[..., None] * values[:, None]).reshape(ids.size, width)
+            values = np.where(factors.any(1, keepdims=True), values, np.nan)
+            tensors = cast(factors, wide(dtype)), ids, cast(values, dtype)
+            (squares,) = run("SquareRows", *tensors, table_rows=390)
+            expected = np.zeros(ids.size)
+            for own, total in zip(*summed(ids.ravel(), products, 390), strict=True):
+                expected[np.argmax(ids == own)] = total @ total
+            assert_close(squares, expected.reshape(ids.shape))
 
 
 def check_sums(run, rng):
