@@ -30,14 +30,16 @@ add_library(manyclass_cpu OBJECT ${cpu_sources})
 target_include_directories(manyclass_cpu SYSTEM PRIVATE ${TF_INCLUDE}/external/highway)
 target_link_libraries(manyclass_cpu PRIVATE manyclass_flags)
 
-file(GLOB bridge_sources CONFIGURE_DEPENDS tensorflow/*.cc)
-list(FILTER bridge_sources EXCLUDE REGEX "build_info")
-add_library(manyclass_bridge OBJECT ${bridge_sources})
-target_include_directories(manyclass_bridge SYSTEM PRIVATE
+add_library(tensorflow_headers INTERFACE)
+target_include_directories(tensorflow_headers SYSTEM INTERFACE
   ${TF_INCLUDE} ${TF_INCLUDE}/external/highwayhash ${TF_INCLUDE}/external/farmhash_archive/src)
-target_compile_options(manyclass_bridge PRIVATE ${TF_DEFINITIONS} -DNDEBUG -O1)
+target_compile_options(tensorflow_headers INTERFACE ${TF_DEFINITIONS} -DNDEBUG -O1)
+
+file(GLOB bridge_sources CONFIGURE_DEPENDS tensorflow/*.cc)
+list(FILTER bridge_sources EXCLUDE REGEX "build_info|xla_handler")
+add_library(manyclass_bridge OBJECT ${bridge_sources})
 target_compile_definitions(manyclass_bridge PRIVATE MC_WITH_GPU=$<BOOL:${MANYCLASS_WITH_CUDA}>)
-target_link_libraries(manyclass_bridge PRIVATE manyclass_flags)
+target_link_libraries(manyclass_bridge PRIVATE manyclass_flags tensorflow_headers)
 
 if(MANYCLASS_WITH_CUDA)
   add_subdirectory(cuda)
@@ -48,18 +50,17 @@ endif()
 
 # Builds `folder`/_manyclass.so, and beside it the description that Python reads before it loads a
 # library that another TensorFlow could not link. The other arguments are the CUDA kernels, if any.
-file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc)
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc ffi/*.cc)
 function(add_op_library target folder architectures)
-  add_library(${target} MODULE ${op_sources} tensorflow/build_info.cc)
+  add_library(${target} MODULE ${op_sources} tensorflow/build_info.cc tensorflow/xla_handler.cc)
   set_target_properties(${target} PROPERTIES
     PREFIX "" OUTPUT_NAME _manyclass LIBRARY_OUTPUT_DIRECTORY ${folder}
     SKIP_BUILD_RPATH ON)  # TensorFlow is loaded first.
-  target_compile_options(${target} PRIVATE -O1)
   target_compile_definitions(${target} PRIVATE MC_WITH_CPU=1 "MC_WITH_CUDA=$<BOOL:${ARGN}>")
   target_link_directories(${target} PRIVATE ${TF_DIR})
   # The CUDA runtime must come before TensorFlow, whose stubs would take its calls otherwise.
   target_link_libraries(${target} PRIVATE manyclass_flags manyclass_cpu manyclass_bridge ${ARGN}
-    -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
+    tensorflow_headers -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
   target_link_options(${target} PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
   file(CONFIGURE OUTPUT ${folder}/_manyclass.json CONTENT
     "{\"tensorflow\": \"${TF_VERSION}\", \"cuda_architectures\": \"${architectures}\"}\n")
@@ -76,6 +77,7 @@ install(FILES ${PROJECT_BINARY_DIR}/_manyclass.json DESTINATION tf_ops)
 
 if(MANYCLASS_EMULATE_CUDA)
   add_op_library(manyclass_emulated ${PROJECT_BINARY_DIR}/emulated "" manyclass_emulation)
+  target_link_libraries(manyclass_emulated PRIVATE manyclass_emulated_xla)
   target_compile_definitions(manyclass_emulated PRIVATE MC_EMULATE_CUDA=1)
   set_target_properties(manyclass_emulated PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

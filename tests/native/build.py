@@ -12,7 +12,9 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CC = HERE.parents[1] / "cc"
+DRIVER = HERE / "driver.cc"
 EMULATION = HERE / "emulation"
+HANDLERS = CC / "ffi" / "handlers.cc"
 CACHE = HERE.parents[1] / "build" / "native"
 
 CXX = os.environ.get("CXX", "g++")
@@ -23,37 +25,48 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-saniti
 QUICK = ["-fno-sanitize-address-use-after-scope"]
 QUICK += ["--param=asan-instrumentation-with-call-threshold=0"]
 SANITIZED = [CXX, "-std=c++17", f"-I{CC}", *HOST_FLAGS, *SANITIZERS, *QUICK, "-g1"]
+PLAIN = [CXX, "-std=c++17", f"-I{CC}", f"-I{EMULATION}", *HOST_FLAGS, "-DNDEBUG"]
 
 
-def for_gpu(architecture="native", jobs=1):
-    """The CUDA kernels as nvcc compiles them."""
+def for_gpu(architecture="native", jobs=1, ffi_headers=None):
+    """The CUDA kernels as nvcc compiles them. With `ffi_headers`, also their XLA handler."""
     command = [NVCC, "-std=c++17", f"-I{CC}", f"-Xcompiler={','.join(HOST_FLAGS)}"]
     command += [f"-arch={architecture}"]
     units = [(command + ["-O2"], source) for source in sorted(CC.glob("cuda/*.cu"))]
     units += _op_layer(command, "-DMC_WITH_CUDA")
+    if ffi_headers:
+        units += [([*command, "-O2", "-isystem", ffi_headers, "-DMC_WITH_CUDA"], HANDLERS)]
     return _library("gpu", units, [NVCC, f"-arch={architecture}", "-shared"], [], jobs)
 
 
 def emulated(replacement=None, jobs=1):
     """The CUDA kernels on the host, sanitized. `replacement` stands in for its namesake."""
-    command = [*SANITIZED, f"-I{EMULATION}"]
-    sources = {source.name: source for source in sorted(CC.glob("cuda/*.cu"))}
-    if replacement:
-        sources[replacement.name] = replacement
-    kernels = [*command, "-Og", "-fno-strict-aliasing", "-Wno-unknown-pragmas", "-xc++"]
-    units = [(kernels, source) for source in sources.values()]
-    units += [([CXX, "-std=c++17", *HOST_FLAGS, "-O2"], EMULATION / "emulation.cc")]
-    units += _op_layer(command, "-DMC_WITH_CUDA")
-    return _library("emulated", units, [CXX, "-shared", *SANITIZERS], [], jobs)
+    return _library("emulated", _emulation(replacement), [CXX, "-shared", *SANITIZERS], [], jobs)
+
+
+def emulated_for_jax(ffi_headers, jobs=1):
+    """The same with the GPU's XLA handler, and a way for JAX's CPU backend to call it."""
+    command = [*PLAIN, "-isystem", ffi_headers, "-DMC_WITH_CUDA"]
+    units = _emulation() + [(command, HANDLERS), (command, EMULATION / "jax_host.cc")]
+    return _library("emulated-jax", units, [CXX, "-shared", *SANITIZERS], [], jobs)
+
+
+def emulated_through_xla(handlers=HANDLERS, jobs=1):
+    """The same, but each call goes through TensorFlow's XLA to the GPU's handler in `handlers`."""
+    wheel, libraries = _tensorflow()
+    command = [*PLAIN, f"-isystem{wheel}/include", "-DMC_WITH_CUDA", "-DMC_EMULATE_CUDA"]
+    sources = [handlers, CC / "tensorflow" / "xla_handler.cc", EMULATION / "xla_invoke.cc"]
+    units = [(flags, source) for flags, source in _emulation() if source != DRIVER]
+    units += [(command, source) for source in sources] + [([*command, "-DMC_THROUGH_XLA"], DRIVER)]
+    return _library("emulated-xla", units, [CXX, "-shared", *SANITIZERS], libraries, jobs)
 
 
 def for_cpu(jobs=1):
     """The CPU kernels, sanitized. Highway's headers and dispatch come from TensorFlow's wheel."""
-    wheel = Path(importlib.util.find_spec("tensorflow").origin).parent
+    wheel, libraries = _tensorflow()
     kernels = [*SANITIZED, f"-isystem{wheel}/include/external/highway"]
     units = [(kernels, source) for source in sorted(CC.glob("cpu/*.cc"))]
     units += _op_layer(SANITIZED, "-DMC_WITH_CPU")
-    libraries = [f"-L{wheel}", f"-Wl,-rpath,{wheel}", "-l:libtensorflow_framework.so.2"]
     return _library("cpu", units, [CXX, "-shared", *SANITIZERS], libraries, jobs)
 
 
@@ -67,10 +80,25 @@ def sanitizer_environment():
     }
 
 
+def _emulation(replacement=None):
+    command = [*SANITIZED, f"-I{EMULATION}"]
+    sources = {source.name: source for source in sorted(CC.glob("cuda/*.cu"))}
+    if replacement:
+        sources[replacement.name] = replacement
+    kernels = [*command, "-Og", "-fno-strict-aliasing", "-Wno-unknown-pragmas", "-xc++"]
+    units = [(kernels, source) for source in sources.values()]
+    units += [([CXX, "-std=c++17", *HOST_FLAGS, "-O2"], EMULATION / "emulation.cc")]
+    return units + _op_layer(command, "-DMC_WITH_CUDA")
+
+
+def _tensorflow():
+    """The wheel's folder, and what links its framework."""
+    wheel = Path(importlib.util.find_spec("tensorflow").origin).parent
+    return wheel, [f"-L{wheel}", f"-Wl,-rpath,{wheel}", "-l:libtensorflow_framework.so.2"]
+
+
 def _op_layer(command, device):
-    return [
-        ([*command, device], path) for path in [*sorted(CC.glob("ops/*.cc")), HERE / "driver.cc"]
-    ]
+    return [([*command, device], path) for path in [*sorted(CC.glob("ops/*.cc")), DRIVER]]
 
 
 def _library(name, units, linker, libraries, jobs):

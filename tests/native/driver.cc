@@ -9,6 +9,9 @@
 #if MC_WITH_CUDA
 #include <cuda_runtime.h>
 #endif
+#if MC_THROUGH_XLA
+#include "xla_invoke.h"
+#endif
 
 namespace manyclass {
 namespace {
@@ -53,7 +56,7 @@ void Transfer(const void* from, void* to, int64_t bytes) {
   Wait();
 }
 
-void Run(const ops::Op& op, const ops::Call& call, Scratch scratch, bool) {
+[[maybe_unused]] void Run(const ops::Op& op, const ops::Call& call, Scratch scratch, bool) {
   op.Run(cuda::Device{nullptr, std::move(scratch)}, call);
 }
 #else
@@ -99,8 +102,17 @@ void Infer(Request& request) {
   }
 }
 
+#if MC_THROUGH_XLA
 void Run(const Request& request) {
-  std::vector<std::unique_ptr<void, void (*)(void*)>> pieces;
+  const std::vector<ops::Buffer> in = Buffers(request.in, request.num_in);
+  std::vector<ops::Buffer> out = Buffers(request.out, request.num_out);
+  const int first_updated = ops::FindOp(request.op).first_updated.value_or(request.num_in);
+  out.insert(out.end(), in.begin() + first_updated, in.end());
+  emulation::InvokeOnGpu(request.op, request.attrs, in, out);
+}
+#else
+void Run(const Request& request) {
+  std::vector<std::unique_ptr<void, void (*)(void*)> > pieces;
   int64_t used = 0;
   const auto allocate = [&](int64_t bytes) -> void* {
     if (request.arena == nullptr) return pieces.emplace_back(Allocate(bytes), Free).get();
@@ -114,6 +126,7 @@ void Run(const Request& request) {
       {allocate}, request.check_values);
   if (request.arena == nullptr) Wait();
 }
+#endif
 
 template <class Action>
 const char* Guarded(Action action) {

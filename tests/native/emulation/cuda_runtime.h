@@ -1,7 +1,8 @@
 // As much of CUDA as the kernels use, for a host compiler. For tests only.
 //
-// A launch runs at once on the calling thread, a block at a time, with a fiber for each thread of
-// the block. Launches from several host threads take turns.
+// A launch runs a block at a time, with a fiber for each thread of the block. Launches from several
+// host threads take turns. Work on the null stream runs at once, and on another when its owner
+// says.
 #ifndef MANYCLASS_TESTS_NATIVE_EMULATION_CUDA_RUNTIME_H_
 #define MANYCLASS_TESTS_NATIVE_EMULATION_CUDA_RUNTIME_H_
 
@@ -11,6 +12,7 @@
 #include <cstring>
 #include <functional>
 #include <type_traits>
+#include <vector>
 
 #define __global__
 #define __device__
@@ -26,9 +28,18 @@ struct dim3 {
 };
 inline dim3 gridDim, blockDim, blockIdx, threadIdx;
 
+struct CUstream_st {
+  std::vector<std::function<void()>> queue;
+};
+using cudaStream_t = CUstream_st*;
+
 namespace emulation {
 
-void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+void Queue(cudaStream_t stream, std::function<void()> work);
+void QueueGrid(cudaStream_t stream, unsigned blocks, unsigned threads,
+               std::function<void()> kernel);
+// Runs all that the stream holds.
+void Finish(cudaStream_t stream);
 
 // Each aborts the process if one of the threads that it waits for never comes.
 void SyncBlock();
@@ -62,7 +73,6 @@ T atomicMin(T* address, T value) {
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
-using cudaStream_t = struct CUstream_st*;
 
 struct cudaLaunchConfig_t {
   dim3 gridDim = dim3(), blockDim = dim3();
@@ -76,7 +86,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024 || threads % 32 != 0) {
     return cudaErrorInvalidConfiguration;
   }
-  emulation::RunGrid(blocks, threads, [&] { kernel(arguments...); });
+  emulation::QueueGrid(config->stream, blocks, threads, [=] { kernel(arguments...); });
   return cudaSuccess;
 }
 
@@ -99,15 +109,18 @@ inline cudaError_t cudaFree(void* memory) {
   std::free(memory);
   return cudaSuccess;
 }
-inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
-  std::memset(to, byte, bytes);
+inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
+  emulation::Queue(stream, [=] { std::memset(to, byte, bytes); });
   return cudaSuccess;
 }
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                                   cudaStream_t) {
-  std::memcpy(to, from, bytes);
+                                   cudaStream_t stream) {
+  emulation::Queue(stream, [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
 }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (stream != nullptr) emulation::Finish(stream);
+  return cudaSuccess;
+}
 
 #endif  // MANYCLASS_TESTS_NATIVE_EMULATION_CUDA_RUNTIME_H_

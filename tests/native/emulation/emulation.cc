@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <utility>
 
 #include "cuda_runtime.h"
 
@@ -124,8 +125,6 @@ class Block {
   std::mt19937 coin_;
 };
 
-}  // namespace
-
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   static std::mutex one_grid_at_a_time;
   const std::lock_guard lock(one_grid_at_a_time);
@@ -137,6 +136,22 @@ void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& ker
     blockIdx.x = last_block_first ? blocks - 1 - i : i;
     block.Run(threads, kernel, block.Toss());
   }
+}
+
+}  // namespace
+
+void Queue(cudaStream_t stream, std::function<void()> work) {
+  if (stream == nullptr) return work();
+  stream->queue.push_back(std::move(work));
+}
+
+void QueueGrid(cudaStream_t stream, unsigned blocks, unsigned threads,
+               std::function<void()> kernel) {
+  Queue(stream, [=, kernel = std::move(kernel)] { RunGrid(blocks, threads, kernel); });
+}
+
+void Finish(cudaStream_t stream) {
+  for (const auto& work : std::exchange(stream->queue, {})) work();
 }
 
 void SyncBlock() { Block::Get().SyncBlock(); }
