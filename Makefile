@@ -30,7 +30,7 @@ demo: library .venv/group-examples  ## Train Partial FC on glyphs. Options go in
 
 test: test-host test-emulated  ## Run test-host and test-emulated.
 
-test-host: library .venv/group-test  ## Run all but the slow tests.
+test-host: library .venv/group-test .venv-gpu/installed  ## Run all but the slow tests.
 	$(PYTEST) $(ARGS)
 
 test-emulated: $(BUILD)/configured .venv/group-test  ## Run the op and XLA tests on emulated CUDA.
@@ -38,7 +38,7 @@ test-emulated: $(BUILD)/configured .venv/group-test  ## Run the op and XLA tests
 	CUDA_VISIBLE_DEVICES= MANYCLASS_LIBRARY_DIR="$(CURDIR)/$(BUILD)/emulated" \
 	  $(PYTEST) -m 'not large and not slow' $(EMULATED_TESTS)
 
-test-slow: library .venv/group-test  ## Run the tests that need minutes or many gigabytes.
+test-slow: library .venv/group-test .venv-gpu/installed  ## Run the tests that need minutes or many gigabytes.
 	.venv/bin/python -m pytest -m slow $(ARGS)
 
 test-install: .venv/group-test  ## Install a wheel, an sdist and a git URL, and train with each.
@@ -74,6 +74,12 @@ clean:  ## Remove what was built, but keep the environments.
 .venv-peers/installed: benchmarks/requirements-peers.txt
 	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# TensorFlow imports JAX wherever it finds it, so JAX gets an environment of its own.
+.venv-gpu/installed: pyproject.toml .venv/created
+	test -x .venv-gpu/bin/python || $(PYTHON) -m venv --without-pip .venv-gpu
+	.venv/bin/python -m pip --python .venv-gpu/bin/python install --quiet --no-compile --group gpu
 	touch $@
 
 # This file changes only when the options do.

@@ -1,10 +1,10 @@
-"""Builds the CUDA kernels, checks them, and times them beside PyTorch.
+"""Builds the CUDA kernels and their XLA handler, checks them, and times them beside PyTorch.
 
-    python benchmarks/gpu.py              # needs a GPU, nvcc, NumPy and PyTorch
-    python benchmarks/gpu.py --emulate    # needs only g++ and NumPy
+    python benchmarks/gpu.py              # needs a GPU, nvcc, NumPy, PyTorch and JAX
+    python benchmarks/gpu.py --emulate    # needs g++ and NumPy, and uses the others if it can
 
 The exit status is 1 if a stage fails or runs out of time. A missed speed target is only
-printed. docs/gpu.md says what each ratio compares.
+printed. docs/gpu.md says what each stage does, and what each ratio compares.
 """
 
 import argparse
@@ -12,241 +12,81 @@ import importlib.util
 import os
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-from native import arrays, build, checks  # noqa: E402
-from native.library import Call, Library  # noqa: E402
+from native import build, checks  # noqa: E402
+from native.library import Library  # noqa: E402
+
+TOTAL_SECONDS = 540
+
+
+class Stage(NamedTuple):
+    title: str
+    share: float  # Of the time that is left when it starts.
+    packages: Sequence[str] = ()
+
 
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
-TOTAL_SECONDS = 465
-BANDWIDTH_TARGET = 0.8
+STAGES = {
+    "compare": Stage("comparison with the references", 0.5),
+    "steps": Stage("whole steps through XLA", 0.5, ["jax", "torch"]),
+    "kernels": Stage("timing of single kernels", 0.5, ["torch"]),
+    "handler": Stage("comparison through XLA", 0.6, ["jax"]),
+    **{
+        tool: Stage(f"compute-sanitizer {tool}", 1 / (len(SANITIZER_TOOLS) - done))
+        for done, tool in enumerate(SANITIZER_TOOLS)
+    },
+}
 
-Action = Callable[[], object]
 
-
-def compare(library: Library) -> bool:
+def compare(run: Callable[..., Any], names: Sequence[str]) -> bool:
     failures = 0
-    for name in checks.CHECKS:
+    for name in names:
         try:
-            checks.perform(name, library.run)
+            checks.perform(name, run)
         except Exception:
             failures += 1
             print(f"FAILED {name}\n{traceback.format_exc()}", flush=True)
-    print(f"{len(checks.CHECKS) - failures} of {len(checks.CHECKS)} checks pass")
+    print(f"{len(names) - failures} of {len(names)} checks pass")
     return failures == 0
 
 
-@dataclass
-class Workload:
-    name: str
-    ours: Action
-    theirs: Action
-    agree: Callable[[], bool]  # Runs both, and compares their results.
-    speedup_target: float | None = None
-    bytes_moved: int | None = None  # Set where the target is a share of the copy bandwidth.
+def perform(stage: str, library: Path, emulate: bool, names: Sequence[str]) -> bool:
+    """The work of a stage's process. It imports only what that stage needs."""
+    if stage == "kernels":
+        from benchmarks.on_gpu.kernels import Bench
+
+        return Bench(Library(library), emulate).report()
+    if "jax" not in STAGES[stage].packages:
+        return compare(Library(library).run, names)
+
+    from benchmarks.on_gpu.handler import Handler
+
+    if stage == "handler":
+        return compare(Handler(library, emulate).run, names)
+
+    from benchmarks.on_gpu import steps
+
+    return steps.report(Handler(library, emulate), emulate)
 
 
-class Bench:
-    """Our kernels and PyTorch's, on the same float32 tensors and the same stream."""
-
-    def __init__(self, library: Library, emulated: bool) -> None:
-        self.torch = importlib.import_module("torch")
-        self.library = library
-        self.emulated = emulated
-        self.torch.set_default_device("cpu" if emulated else "cuda")
-        self.torch.manual_seed(0)
-        self.arena = self.torch.empty(self.size(1 << 28), dtype=self.torch.uint8)
-
-    def size(self, full: int) -> int:
-        """The emulation gets dimensions that it can finish."""
-        return full // 64 if self.emulated and full > 64 else full
-
-    def wait(self) -> None:
-        if not self.emulated:
-            self.torch.cuda.synchronize()
-
-    def seconds(self, action: Action) -> float:
-        """The median over five batches of queued calls, each about 50 ms long."""
-
-        def batch(calls: int) -> float:
-            self.wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                action()
-            self.wait()
-            return (time.perf_counter() - start) / calls
-
-        batch(1)
-        calls = max(1, int(0.05 / batch(1)))
-        return statistics.median(batch(calls) for _ in range(5))
-
-    def op(self, name: str, *inputs: Any, **attrs: Any) -> Callable[[], list[Any]]:
-        """Returns a function that queues the op and returns its outputs, which it reuses."""
-        ours = {self.torch.float32: arrays.FLOAT32, self.torch.int64: arrays.INT64}
-        theirs = {value: key for key, value in ours.items()}
-        call = Call(self.library, name, [(ours[x.dtype], x.shape) for x in inputs], attrs)
-        outputs = [self.torch.empty(shape, dtype=theirs[dtype]) for dtype, shape in call.outputs]
-        call.bind([x.data_ptr() for x in inputs], [x.data_ptr() for x in outputs])
-        call.request.arena, call.request.arena_bytes = self.arena.data_ptr(), len(self.arena)
-
-        def queue(_kept_alive: object = inputs) -> list[Any]:
-            call()
-            return outputs
-
-        return queue
-
-    def copy_bandwidth(self) -> float:
-        """Bytes read plus bytes written in a second, by a copy too large for any cache."""
-        source = self.torch.zeros(self.size(1 << 28))
-        target = self.torch.empty_like(source)
-        return 2 * source.nbytes / self.seconds(lambda: target.copy_(source))
-
-    def kth_value(self, shape: Sequence[int], k: int | None, axis: int, target: float) -> Workload:
-        x = self.torch.randn([self.size(n) for n in shape])
-        rank = k or x.shape[axis] // 2
-        ours = self.op("KthValue", x, self.torch.tensor(rank), axis=axis, keepdims=False)
-
-        def theirs() -> Any:
-            return self.torch.kthvalue(x, rank, axis).values
-
-        name = f"k-th value, {list(x.shape)}, k {rank}, axis {axis}"
-        return Workload(name, ours, theirs, lambda: ours()[0].equal(theirs()), target)
-
-    def sampler(self, classes: int) -> Workload:
-        torch, classes = self.torch, self.size(classes)
-        samples, labels = classes // 10, torch.randint(classes, (self.size(1024),))
-        attrs = {"num_classes": classes, "num_samples": samples, "rank": 0, "ignore_index": -100}
-        ours = self.op("ClassCenterSample", labels, torch.tensor([1, 2]), **attrs)
-
-        def theirs() -> tuple[Any, Any]:
-            keys = torch.rand(classes).index_fill_(0, labels, 2.0)
-            sampled = keys.topk(samples, sorted=False).indices.sort().values
-            return torch.searchsorted(sampled, labels), sampled
-
-        def valid(remapped: Any, sampled: Any, *_: Any) -> bool:
-            return sampled[remapped].equal(labels) and len(sampled.unique()) == samples
-
-        name = f"sampler, {samples} of {classes}, batch {len(labels)}"
-        return Workload(name, ours, theirs, lambda: valid(*ours()) and valid(*theirs()), 5)
-
-    def softmax(self) -> Workload:
-        torch, rows, classes = self.torch, self.size(512), self.size(100_000)
-        logits = torch.randn(rows, classes, requires_grad=True)
-        labels, upstream = torch.randint(classes, (rows,)), torch.ones(rows)
-        span, settings = torch.tensor([0, classes, classes]), torch.tensor([1, 0, torch.inf])
-        shared, margins = (logits, labels, span, settings), torch.zeros(3)
-        attrs = {"margin": "none", "ignore_index": -100}
-        forward = self.op("SoftmaxCrossEntropy", *shared, torch.empty(0), margins, **attrs)
-        backward = self.op("SoftmaxCrossEntropyGrad", *shared, forward()[3], upstream, **attrs)
-
-        def ours() -> tuple[Any, Any]:
-            return forward()[0], backward()[0]
-
-        def theirs() -> tuple[Any, Any]:
-            loss = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
-            return loss, torch.autograd.grad(loss, logits, upstream)[0]
-
-        def agree() -> bool:
-            return all(a.allclose(b, 1e-4) for a, b in zip(ours(), theirs(), strict=True))
-
-        name = f"softmax loss and gradient, {list(logits.shape)}"
-        return Workload(name, ours, theirs, agree, bytes_moved=3 * logits.nbytes)
-
-    def row_update(self) -> Workload:
-        torch, classes, rate, momentum = self.torch, self.size(1_000_000), 0.1, 0.9
-        ids = torch.randperm(classes)[: classes // 10]
-        table, velocity = torch.randn(2, classes, self.size(512))
-        gradient = torch.randn(len(ids), table.shape[1])
-        settings = torch.tensor([rate, 0, 0, momentum, 0, 0])
-        ours = self.op("UpdateRows", ids, gradient, settings, table, velocity, rule="momentum")
-
-        def stepped() -> tuple[Any, Any]:
-            change = velocity[ids].mul_(momentum).sub_(gradient, alpha=rate)
-            return table[ids].add_(change), change
-
-        def theirs() -> None:
-            table[ids], velocity[ids] = stepped()
-
-        def agree() -> bool:
-            weights, change = stepped()
-            ours()
-            return table[ids].allclose(weights, 0, 1e-5) and velocity[ids].allclose(change, 0, 1e-5)
-
-        name = f"momentum update, {len(ids)} rows of {list(table.shape)}"
-        return Workload(name, ours, theirs, agree, bytes_moved=5 * gradient.nbytes)
-
-    def workloads(self) -> Iterator[Workload]:
-        yield self.kth_value((4096, 4096), None, 1, 3)
-        yield self.kth_value((256, 100_000), 10, 1, 3)
-        yield self.kth_value((1 << 24,), None, 0, 20)
-        yield self.kth_value((1_000_000, 16), 8, 1, 3)
-        yield self.kth_value((4096, 4096), None, 0, 3)
-        yield self.sampler(1_000_000)
-        yield self.sampler(10_000_000)
-        yield self.softmax()
-        yield self.row_update()
-
-    def report(self) -> bool:
-        """Prints the table. Returns whether every result agrees with PyTorch's."""
-        device = "the emulation" if self.emulated else self.torch.cuda.get_device_name()
-        bandwidth = self.copy_bandwidth()
-        print(f"{device}, torch {self.torch.__version__}, copy {bandwidth / 1e9:.0f} GB/s")
-        print(f"{'workload':<52}{'ours ms':>9}{'torch ms':>10}{'speed-up':>10}  target")
-        all_agree = True
-        for work in self.workloads():
-            agrees = work.agree()
-            all_agree &= agrees
-            ours, theirs = self.seconds(work.ours), self.seconds(work.theirs)
-            if work.bytes_moved:
-                share = work.bytes_moved / ours / bandwidth
-                met = share >= BANDWIDTH_TARGET
-                target = f"{BANDWIDTH_TARGET:.0%} of copy, at {share:.0%}"
-            else:
-                met, target = theirs / ours >= work.speedup_target, f"{work.speedup_target}x"
-            verdict = "not judged" if self.emulated else "met" if met else "missed"
-            if not agrees:
-                verdict = "WRONG RESULT"
-            figures = f"{ours * 1e3:9.3f}{theirs * 1e3:10.3f}{theirs / ours:9.1f}x"
-            print(f"{work.name:<52}{figures}  {target}: {verdict}", flush=True)
-        return all_agree
-
-
-class Stages:
-    """Runs each stage in a process of its own, where a fault cannot spoil the next."""
-
-    def __init__(self, library: Path, emulate: bool, deadline: float) -> None:
-        self.command = [sys.executable, __file__, f"--library={library}"] + ["--emulate"] * emulate
-        self.environment = build.sanitizer_environment() if emulate else None
-        self.deadline = deadline
-        self.outcomes: dict[str, str] = {}
-
-    def skip(self, title: str, reason: str) -> None:
-        self.outcomes[title] = f"NOT RUN: {reason}"
-
-    def run(self, title: str, stage: str, share: float, wrapper: Sequence[str] = ()) -> None:
-        """It may take a `share` of the time that is left."""
-        print(f"\n== {title}", flush=True)
-        command = [*wrapper, *self.command, f"--stage={stage}"]
-        process = subprocess.Popen(command, env=self.environment, start_new_session=True)
-        try:
-            status = process.wait(share * (self.deadline - time.monotonic()))
-            self.outcomes[title] = "passed" if status == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            self.outcomes[title] = "UNFINISHED: out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+def built(emulate: bool, with_handler: bool) -> Path:
+    """The handler takes jaxlib's headers, so that it speaks this JAX's version of the FFI."""
+    jobs, headers = os.cpu_count() or 1, None
+    if with_handler:
+        headers = Path(importlib.util.find_spec("jaxlib").origin).with_name("include")
+    if not emulate:
+        return build.for_gpu(jobs=jobs, ffi_headers=headers)
+    return build.emulated_for_jax(headers, jobs) if with_handler else build.emulated(jobs=jobs)
 
 
 def find_sanitizer() -> str | None:
@@ -255,37 +95,55 @@ def find_sanitizer() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
-def run_stages(emulate: bool, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    has_torch = importlib.util.find_spec("torch") is not None
-    if not emulate:
-        if shutil.which(build.NVCC) is None:
-            sys.exit("nvcc is not on PATH or in CUDACXX. --emulate works without it.")
-        if not has_torch or not importlib.import_module("torch").cuda.is_available():
-            sys.exit("PyTorch is missing or sees no GPU. --emulate works without one.")
+def outcome_of(stage: str, options: argparse.Namespace, deadline: float) -> str:
+    """Runs a stage in a process of its own, where a fault cannot spoil the next."""
+    title, share, packages = STAGES[stage]
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        return f"NOT RUN: it needs {' and '.join(missing)}"
+    wrapper = []
+    if stage in SANITIZER_TOOLS:
+        if options.emulate or (sanitizer := find_sanitizer()) is None:
+            return f"NOT RUN: {'it needs a GPU' if options.emulate else 'it is not installed'}"
+        wrapper = [sanitizer, "--tool", stage, "--error-exitcode", "1"]
+
+    print(f"\n== {title}", flush=True)
+    try:
+        library = built(options.emulate, with_handler="jax" in packages)
+    except RuntimeError as error:
+        print(error)
+        return "FAILED: it does not build"
+    command = [sys.executable, __file__, *sys.argv[1:], f"--stage={stage}", f"--library={library}"]
+    environment = build.sanitizer_environment() if options.emulate else dict(os.environ)
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX shares the card with PyTorch.
+    process = subprocess.Popen([*wrapper, *command], env=environment, start_new_session=True)
+    try:
+        return "passed" if process.wait(share * (deadline - time.monotonic())) == 0 else "FAILED"
+    except subprocess.TimeoutExpired:
+        return "UNFINISHED: out of time"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def run_stages(options: argparse.Namespace) -> bool:
+    deadline = time.monotonic() + options.seconds
+    if options.emulate:
+        print("On the emulation the timed shapes are small, and their times mean nothing.")
+    elif shutil.which(build.NVCC) is None:
+        sys.exit("nvcc is not on PATH or in CUDACXX. --emulate works without it.")
+    elif not (
+        importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()
+    ):
+        sys.exit("PyTorch is missing or sees no GPU. --emulate works without one.")
     print("== build", flush=True)
-    library = (build.emulated if emulate else build.for_gpu)(jobs=os.cpu_count() or 1)
+    built(options.emulate, with_handler=False)
 
-    stages = Stages(library, emulate, deadline)
-    stages.run("comparison with the references", "compare", 0.5)
-    timing = "timing code on small shapes, whose times mean nothing" if emulate else "timing"
-    if has_torch:
-        stages.run(timing, "time", 0.5)
-    else:
-        stages.skip(timing, "PyTorch is not installed")
-    sanitizer = None if emulate else find_sanitizer()
-    for done, tool in enumerate(SANITIZER_TOOLS):
-        title = f"compute-sanitizer {tool}"
-        if sanitizer:
-            wrapper = [sanitizer, "--tool", tool, "--error-exitcode", "1"]
-            stages.run(title, "compare", 1 / (len(SANITIZER_TOOLS) - done), wrapper)
-        else:
-            stages.skip(title, "it needs a GPU" if emulate else "it is not installed")
-
+    outcomes = {stage: outcome_of(stage, options, deadline) for stage in options.only}
     print("\n== summary")
-    for title, outcome in stages.outcomes.items():
-        print(f"{title}: {outcome}")
-    return all(outcome.startswith(("passed", "NOT RUN")) for outcome in stages.outcomes.values())
+    for stage, outcome in outcomes.items():
+        print(f"{STAGES[stage].title}: {outcome}")
+    return all(outcome.startswith(("passed", "NOT RUN")) for outcome in outcomes.values())
 
 
 def main() -> bool:
@@ -294,15 +152,20 @@ def main() -> bool:
     )
     parser.add_argument("--emulate", action="store_true", help="run the kernels on the host")
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="the time limit")
-    parser.add_argument("--stage", choices=["compare", "time"], help=argparse.SUPPRESS)
-    parser.add_argument("--library", help=argparse.SUPPRESS)
+    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="these stages")
+    parser.add_argument(
+        "--checks", nargs="+", default=[""], metavar="PREFIX", help="compare by these checks alone"
+    )
+    parser.add_argument("--stage", choices=STAGES, help=argparse.SUPPRESS)
+    parser.add_argument("--library", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    for prefix in options.checks:
+        if not any(name.startswith(prefix) for name in checks.CHECKS):
+            parser.error(f"no check starts with {prefix!r}. They are: {', '.join(checks.CHECKS)}")
     if options.stage is None:
-        return run_stages(options.emulate, options.seconds)
-    library = Library(options.library)
-    if options.stage == "compare":
-        return compare(library)
-    return Bench(library, options.emulate).report()
+        return run_stages(options)
+    names = [name for name in checks.CHECKS if name.startswith(tuple(options.checks))]
+    return perform(options.stage, options.library, options.emulate, names)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 import platform
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,21 @@ TARGETS = ["AVX3", "AVX2", "SSE2"] if platform.machine() == "x86_64" else ["NEON
 def emulated():
     with Worker(build.emulated()) as worker:
         yield worker.run
+
+
+@pytest.fixture(scope="session")
+def gpu_python():
+    """A Python with JAX and PyTorch but no TensorFlow, as benchmarks/gpu.py may meet."""
+    folder = build.CC.parent / ".venv-gpu"
+    if not (folder / "installed").exists():
+        pytest.skip("needs JAX and PyTorch, which `make test-host` installs")
+    return folder / "bin" / "python"
+
+
+@pytest.fixture(scope="session")
+def jax_headers(gpu_python):
+    script = "import jaxlib; print(jaxlib.__path__[0])"
+    return Path(subprocess.check_output([gpu_python, "-c", script], text=True).strip()) / "include"
 
 
 @pytest.fixture(scope="session")

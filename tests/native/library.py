@@ -35,7 +35,7 @@ _SIGNATURES = {
     "UpdateOuterRows": (2, ""),
     "UpdateRows": (1, ""),
 }
-_FIRST_UPDATED = {"UpdateOuterRows": 4, "UpdateRows": 3}
+FIRST_UPDATED = {"UpdateOuterRows": 4, "UpdateRows": 3}
 
 
 class _Tensor(ctypes.Structure):
@@ -138,7 +138,7 @@ class Library:
             call()
             for array, address in zip(inputs + outputs, sources + results, strict=True):
                 self._transfer(address, array.ctypes.data, array.nbytes)
-        first_updated = _FIRST_UPDATED.get(op, len(inputs))
+        first_updated = FIRST_UPDATED.get(op, len(inputs))
         for i in range(in_place, first_updated):
             assert inputs[i].tobytes() == before[i], f"{op} overwrote its input {i}"
         return outputs + inputs[first_updated:]

@@ -1,0 +1,1 @@
+"""The parts of benchmarks/gpu.py, which puts tests/ on the path for them."""
