@@ -6,10 +6,10 @@
 #include "ops/op.h"
 #include "xla/ffi/api/ffi.h"
 
+namespace ffi = ::xla::ffi;
+
 namespace manyclass {
 namespace {
-
-namespace ffi = ::xla::ffi;
 
 DType TypeOf(ffi::DataType type) {
   if (type == ffi::F16) return DType::kFloat16;
@@ -112,14 +112,15 @@ ffi::Error OnGpu(std::string_view name, std::string_view attrs, ffi::RemainingAr
 #endif
 
 }  // namespace
+}  // namespace manyclass
 
+// Within a namespace, these would not get the visibility of their declarations.
 #if MC_WITH_CPU
-XLA_FFI_DEFINE_HANDLER_SYMBOL(manyclass_on_host, OnHost, BindCall().Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(manyclass_on_host, manyclass::OnHost,
+                              manyclass::BindCall().Ctx<ffi::ThreadPool>());
 #endif
 #if MC_WITH_CUDA
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    manyclass_on_gpu, OnGpu,
-    BindCall().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+    manyclass_on_gpu, manyclass::OnGpu,
+    manyclass::BindCall().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
 #endif
-
-}  // namespace manyclass

@@ -1,4 +1,4 @@
-// Lowers any op to an XLA custom call of its native kernel, which xla_handler.cc receives.
+// Lowers any op to an XLA custom call of its native kernel, which ffi/handlers.cc receives.
 #include <set>
 
 #include "tensorflow/bridge.h"

@@ -23,4 +23,4 @@ def test_the_driver_links_and_loads_without_a_gpu():
 
 def test_the_handler_links_and_loads_with_jaxlibs_headers(jax_headers):
     library = ctypes.CDLL(build.for_gpu("compute_75", ffi_headers=jax_headers))
-    assert library.manyclass_on_gpu
+    assert hasattr(library, "manyclass_on_gpu")
