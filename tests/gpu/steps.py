@@ -1,0 +1,332 @@
+"""A covering sample of models, and their steps as Keras traces them where it sees a GPU."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, optimizers
+from replica_support import policy
+
+import tf_ops
+from keras_layers import (
+    NCE,
+    CosineDense,
+    CrossEntropy,
+    EmbeddingModel,
+    HeadLoss,
+    KthValue,
+    LazyAdagrad,
+    LazyAdam,
+    LazySGD,
+    LinearSoftmax,
+    MarginCrossEntropy,
+    PartialFC,
+    PartialFCSampler,
+    SampledSoftmax,
+)
+
+CLASSES, WIDTH, BATCH, LENGTH = 1009, 16, 12, 3  # No other size in a step equals the first.
+COUNTS = np.arange(1.0, CLASSES + 1)
+F16, BF16 = "mixed_float16", "mixed_bfloat16"
+
+needs_cuda = pytest.mark.skipif(
+    not tf_ops.build_info()["cuda_architectures"],
+    reason="the library has no CUDA kernels, which need nvcc 12 or 13",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`make(optimizer, jit_compile)` gives a compiled model. Shapes leave out the batch."""
+
+    make: Callable
+    optimizer: Callable
+    policy: str = "float32"
+    replicas: int = 1
+    labels: str = "int64"
+    label_shape: tuple = ()
+    weighted: bool = False
+    dense: bool = False  # Whether the loss or the optimizer has to visit every row.
+
+
+def backbone(sequence, outputs):
+    """Ids to embeddings, and the `Embedding` layer. A sequence is masked."""
+    ids = keras.Input([LENGTH], dtype="int32")
+    embedding = layers.Embedding(CLASSES, WIDTH, mask_zero=sequence)
+    if sequence:  # Keras' `Dense` itself makes the host wait on one, for the shape of its product.
+        return keras.Model(ids, layers.Activation("tanh")(embedding(ids))), embedding
+    states = layers.Flatten()(embedding(ids))
+    outputs = [layers.Dense(WIDTH)(states) for _ in range(outputs)]
+    return keras.Model(ids, outputs if outputs[1:] else outputs[0]), embedding
+
+
+def head(kind, *args, tied=False, sequence=False, inputs=1, compile=dict, **options):
+    """An `EmbeddingModel`. `compile()` gives more of its arguments."""
+
+    def make(optimizer, jit_compile):
+        body, embedding = backbone(sequence, inputs)
+        own = kind(CLASSES, *args, tie_to=embedding if tied else None, **options)
+        model = EmbeddingModel(body, own)
+        settings = {"metrics": ["accuracy", "perplexity", "recall@2"], **compile()}
+        model.compile(optimizer, jit_compile=jit_compile, **settings)
+        return model
+
+    return make
+
+
+def plain(loss, *last):
+    """A stock model of float inputs, which ends in the layers that `last` make."""
+
+    def make(optimizer, jit_compile):
+        model = keras.Sequential([keras.Input([WIDTH]), *(layer() for layer in last)])
+        model.compile(optimizer, loss(), jit_compile=jit_compile)
+        return model
+
+    return make
+
+
+def with_labels(output, loss):
+    """A stock model of `output(embeddings, labels)`."""
+
+    def make(optimizer, jit_compile):
+        x, labels = keras.Input([WIDTH]), keras.Input([], dtype="int64")
+        model = keras.Model([x, labels], output(layers.Dense(WIDTH)(x), labels))
+        model.compile(optimizer, loss(), jit_compile=jit_compile)
+        return model
+
+    return make
+
+
+class UsesTheSample(layers.Layer):
+    """A loss for each row that depends on both results of a sampler, and adds no wait itself."""
+
+    def __init__(self, *args, **options):
+        super().__init__()
+        self.sampler = PartialFCSampler(CLASSES, *args, **options)
+
+    def call(self, x, labels):
+        used = sum(tf.reduce_sum(tf.cast(ids, x.dtype)) for ids in self.sampler(labels))
+        return tf.reduce_sum(x, -1) * used
+
+    def compute_output_shape(self, x_shape):
+        return x_shape[:-1]
+
+
+def sampler(*args, **options):
+    return with_labels(lambda x, labels: UsesTheSample(*args, **options)(x, labels), HeadLoss)
+
+
+def head_loss(kind, *args, **options):
+    return with_labels(lambda x, labels: kind(CLASSES, *args, **options)([x, labels]), HeadLoss)
+
+
+def cross_entropy(*last, **options):
+    return plain(functools.partial(CrossEntropy, **options), *last)
+
+
+def margin(**options):
+    return plain(functools.partial(MarginCrossEntropy, **options), lambda: CosineDense(CLASSES))
+
+
+def logits():
+    return layers.Dense(CLASSES)
+
+
+def softmax():
+    return layers.Dense(CLASSES, "softmax")
+
+
+def sigmoid():
+    return layers.Dense(CLASSES, "sigmoid")
+
+
+def pooled():
+    return keras.Sequential([layers.Reshape([4, -1]), KthValue(2, axis=1)])
+
+
+def sgd():
+    return optimizers.SGD(0.1)
+
+
+def momentum():
+    return optimizers.SGD(0.1, 0.9, weight_decay=0.1)
+
+
+def nesterov():
+    return LazySGD(0.1, 0.9, True, coupled_weight_decay=0.1, clipnorm=1.0)
+
+
+def adam():
+    return optimizers.Adam(optimizers.schedules.CosineDecay(0.1, 9))
+
+
+def adamw():
+    return optimizers.AdamW(global_clipnorm=1.0)
+
+
+def amsgrad():
+    return LazyAdam(amsgrad=True, clipnorm=1.0)
+
+
+def adagrad():
+    return optimizers.Adagrad(clipvalue=0.1)
+
+
+def row_wise():
+    return LazyAdagrad(row_wise=True)
+
+
+def rmsprop():
+    return optimizers.RMSprop(clipnorm=1.0)
+
+
+def averaging():
+    return optimizers.SGD(0.1, use_ema=True, gradient_accumulation_steps=2)
+
+
+def two_optimizers():
+    return {"head_optimizer": adagrad(), "weighted_metrics": ["accuracy"]}
+
+
+def sampled_evaluation():
+    return {"evaluation": "sampled"}
+
+
+ADAFACE = {"margin": "adaface", "sub_centers": 2, "interclass_filter": 0.4}
+SHARED = {"shared_negatives": True, "remove_accidental_hits": True, "activation": "exp"}
+SEQUENCE = {"label_shape": (LENGTH,)}
+SOFT = {"labels": "float32", "label_shape": (CLASSES,)}
+
+CASES = {
+    "partial_fc": Case(head(PartialFC), momentum, labels="int32"),
+    "partial_fc_f16": Case(head(PartialFC, compile=two_optimizers), sgd, F16, weighted=True),
+    "partial_fc_few_samples_bf16": Case(head(PartialFC, 0.005, margin="cosface"), nesterov, BF16),
+    "partial_fc_tied_float_labels": Case(head(PartialFC, tied=True), adamw, labels="float32"),
+    "partial_fc_every_class_f16": Case(
+        head(PartialFC, 1.0, sharded=True), adagrad, F16, dense=True
+    ),
+    "adaface_sub_centers_bf16": Case(head(PartialFC, **ADAFACE), row_wise, BF16),
+    "nce": Case(head(NCE, 5, noise=COUNTS), sgd),
+    "nce_several_labels_bf16": Case(
+        head(NCE, 5, remove_accidental_hits=True), amsgrad, BF16, label_shape=(2,), weighted=True
+    ),
+    "nce_two_inputs_ragged": Case(head(NCE, 5, inputs=2), adagrad, labels="ragged"),
+    "nce_shared_sparse": Case(head(NCE, 5, **SHARED), sgd, labels="sparse"),
+    "nce_shared_bf16": Case(head(NCE, 5, shared_negatives=True), row_wise, BF16),
+    "nce_shared_tied_sequence_f16": Case(
+        head(NCE, 5, tied=True, sequence=True, **SHARED), adam, F16, **SEQUENCE
+    ),
+    "sampled_softmax_f16": Case(
+        head(SampledSoftmax, 7, compile=sampled_evaluation), nesterov, F16, labels="float32"
+    ),
+    "sampled_softmax_tied_sequence_bf16": Case(
+        head(SampledSoftmax, 7, tied=True, sequence=True), adamw, BF16, **SEQUENCE
+    ),
+    "sampled_softmax_rmsprop": Case(head(SampledSoftmax, 7, noise=COUNTS), rmsprop, dense=True),
+    "partial_fc_averaging": Case(head(PartialFC), averaging, dense=True),
+    "linear_softmax": Case(
+        head(LinearSoftmax, label_smoothing=0.1), adam, weighted=True, dense=True
+    ),
+    "linear_softmax_tied_bf16": Case(head(LinearSoftmax, tied=True), momentum, BF16, dense=True),
+    "head_loss_f16": Case(head_loss(NCE, 5, use_bias=False), row_wise, F16, weighted=True),
+    "head_loss": Case(head_loss(SampledSoftmax, 7), amsgrad),
+    "sampler": Case(sampler(4 * BATCH), sgd),
+    "sampler_few_samples_bf16": Case(sampler(BATCH // 2), sgd, BF16),
+    "cross_entropy_hardest": Case(
+        cross_entropy(pooled, softmax, hardest=0.5), sgd, labels="float32", weighted=True
+    ),
+    "cross_entropy_hardest_bf16": Case(
+        cross_entropy(logits, from_logits=True, hardest=0.5, label_smoothing=0.1), sgd, BF16
+    ),
+    "cross_entropy_probabilities_f16": Case(
+        cross_entropy(sigmoid, label_smoothing=0.1, reduction="sum"), sgd, F16, label_shape=(1,)
+    ),
+    "cross_entropy_soft_bf16": Case(cross_entropy(sigmoid, soft_label=True), sgd, BF16, **SOFT),
+    "cross_entropy_soft_logits_f16": Case(
+        cross_entropy(softmax, soft_label=True, label_smoothing=0.1), amsgrad, F16, **SOFT
+    ),
+    "margin": Case(margin(reduction="mean_with_sample_weight"), sgd, weighted=True),
+    "margin_bf16": Case(margin(margin="cosface"), nesterov, BF16, labels="int32"),
+    "replicas_partial_fc_bf16": Case(head(PartialFC, tied=True), momentum, BF16, 2),
+    "replicas_sharded": Case(head(PartialFC, sharded=True), adamw, replicas=2, weighted=True),
+    "replicas_sharded_adaface_f16": Case(head(PartialFC, sharded=True, **ADAFACE), sgd, F16, 2),
+    "replicas_sharded_every_class_bf16": Case(head(PartialFC, 1.0, sharded=True), sgd, BF16, 2),
+    "replicas_nce": Case(head(NCE, 5), row_wise, replicas=2, labels="float32"),
+    "replicas_nce_shared_bf16": Case(head(NCE, 5, **SHARED), sgd, BF16, 2),
+    "replicas_sampled_softmax": Case(head(SampledSoftmax, 7), nesterov, replicas=2),
+    "replicas_linear_softmax_f16": Case(head(LinearSoftmax), sgd, F16, 2),
+    "replicas_sampler": Case(sampler(4 * BATCH), sgd, replicas=2),
+    "replicas_sampler_sharded_bf16": Case(sampler(4, sharded=True), sgd, BF16, 2),
+    "replicas_cross_entropy_hardest": Case(cross_entropy(softmax, hardest=0.5), sgd, replicas=2),
+    "replicas_margin_f16": Case(margin(), row_wise, F16, 2),
+}
+
+
+@functools.cache
+def strategy(replicas):
+    """With the default collectives, which are only traced. CPU:0 is left to be the host."""
+    if replicas == 1:
+        return tf.distribute.get_strategy()
+    return tf.distribute.MirroredStrategy([f"CPU:{i + 1}" for i in range(replicas)])
+
+
+@contextlib.contextmanager
+def seeing_a_gpu():
+    stock = tf.config.get_visible_devices
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+
+    def visible(device_type=None):
+        return [gpu] if device_type == "GPU" else stock(device_type)
+
+    with mock.patch.object(tf.config, "get_visible_devices", visible), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        yield
+
+
+def build(case, jit_compile=False):
+    with seeing_a_gpu(), policy(case.policy), strategy(case.replicas).scope():
+        model = case.make(case.optimizer(), jit_compile)
+        model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def batch_spec(case, model, rows):
+    inputs = getattr(model, "backbone", model).inputs
+    x = tuple(tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in inputs)
+    if case.labels == "ragged":
+        y = tf.RaggedTensorSpec([rows, None], tf.int64)
+    elif case.labels == "sparse":
+        y = tf.SparseTensorSpec([rows, CLASSES])
+    else:
+        y = tf.TensorSpec([rows, *case.label_shape], case.labels)
+    return (x if len(x) > 1 else x[0], y, *[tf.TensorSpec([rows])] * case.weighted)
+
+
+def traced(case, model, training):
+    """The graph of the function that `fit` or `evaluate` calls, for batches of any size."""
+
+    def step(batches):
+        own = strategy(case.replicas).experimental_distribute_values_from_function(
+            lambda context: batches[context.replica_id_in_sync_group]
+        )
+        return (model.train_function if training else model.test_function)([own])
+
+    with seeing_a_gpu():
+        model.make_train_function() if training else model.make_test_function()
+        batches = [batch_spec(case, model, None)] * case.replicas
+        return tf.function(step, autograph=False).get_concrete_function(batches).graph
+
+
+def report(what, faults):
+    """Fails with one of each set of faults that differ only in the nodes' names."""
+    distinct = {re.sub(r"'\S*'", "", fault): fault for fault in faults}
+    if faults:
+        pytest.fail("\n\n".join([f"{len(faults)} {what}:", *distinct.values()]), pytrace=False)
