@@ -36,6 +36,7 @@ from keras_layers import (
 CLASSES, WIDTH, BATCH, LENGTH = 1009, 16, 12, 3  # No other size in a step equals the first.
 COUNTS = np.arange(1.0, CLASSES + 1)
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
+GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 
 needs_cuda = pytest.mark.skipif(
     not tf_ops.build_info()["cuda_architectures"],
@@ -54,7 +55,7 @@ class Case:
     labels: str = "int64"
     label_shape: tuple = ()
     weighted: bool = False
-    dense: bool = False  # Whether the loss or the optimizer has to visit every row.
+    dense: bool = False  # Whether a head's loss or its optimizer has to visit every row.
 
 
 def backbone(sequence, outputs):
@@ -281,10 +282,9 @@ def strategy(replicas):
 @contextlib.contextmanager
 def seeing_a_gpu():
     stock = tf.config.get_visible_devices
-    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 
     def visible(device_type=None):
-        return [gpu] if device_type == "GPU" else stock(device_type)
+        return [GPU] if device_type == "GPU" else stock(device_type)
 
     with mock.patch.object(tf.config, "get_visible_devices", visible), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
@@ -308,6 +308,19 @@ def batch_spec(case, model, rows):
     else:
         y = tf.TensorSpec([rows, *case.label_shape], case.labels)
     return (x if len(x) > 1 else x[0], y, *[tf.TensorSpec([rows])] * case.weighted)
+
+
+def batch(case, model):
+    """A batch of `BATCH` rows. Only its shapes and types matter."""
+
+    def filled(spec):
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.ragged.constant([[1] * (row % 3) for row in range(BATCH)], spec.dtype)
+        if isinstance(spec, tf.SparseTensorSpec):
+            return tf.sparse.eye(BATCH, CLASSES)
+        return tf.ones(spec.shape, spec.dtype)
+
+    return tf.nest.map_structure(filled, batch_spec(case, model, BATCH))
 
 
 def traced(case, model, training):
