@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.launcher import ROOT
 
-TOKENS_PER_LINE = 10_000  # gensim reads no more of a sentence.
+TOKENS_PER_LINE = 10_000  # A line is a sentence, and gensim would cut a longer one.
 
 
 def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[str]]:

@@ -1,4 +1,4 @@
-"""Trains examples/word2vec.py and gensim's skip-gram on the same tokens, and scores both.
+"""Trains examples/word2vec.py and gensim's skip-gram on the same sentences, and scores both.
 
 A score is the Spearman correlation with people's judgements of word similarity. Each time covers
 reading, training and saving, and ours also starting TensorFlow. Other options go to the example.

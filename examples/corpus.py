@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import itertools
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
@@ -26,21 +27,33 @@ def add_corpus_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-count", type=positive, default=5, help="rarer words get no id")
 
 
-def split_words(text: str) -> list[str]:
-    """The runs of letters and their accents, in lower case."""
+def split_lines(text: str) -> list[list[str]]:
+    """Each line's runs of letters and their accents, in lower case."""
     text = unicodedata.normalize("NFKC", text).lower()
-    gaps = {ord(c): " " for c in set(text) if unicodedata.category(c)[0] not in "LM"}
-    return text.translate(gaps | INVISIBLE).split()
+    gaps = {ord(c): " " for c in set(text) - {"\n"} if unicodedata.category(c)[0] not in "LM"}
+    return [line.split() for line in text.translate(gaps | INVISIBLE).split("\n")]
+
+
+def split_words(text: str) -> list[str]:
+    return list(itertools.chain.from_iterable(split_lines(text)))
 
 
 def read_corpus(path: Path, encoding: str, min_count: int, most: int | None = None) -> Corpus:
     """Gives ids to the `most` commonest words that occur at least `min_count` times."""
+    return read_with_lines(path, encoding, min_count, most)[0]
+
+
+def read_with_lines(
+    path: Path, encoding: str, min_count: int, most: int | None = None
+) -> tuple[Corpus, np.ndarray]:
+    """The corpus, and the number of each id's line. A line ends in LF, CRLF or CR."""
     try:
-        tokens = split_words(path.read_text(encoding))
+        lines = split_lines(path.read_text(encoding))
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"Cannot read {path} as {encoding} text ({error}). Name its encoding with --encoding."
         ) from None
+    tokens = list(itertools.chain.from_iterable(lines))
     words = [word for word, n in collections.Counter(tokens).most_common(most) if n >= min_count]
     if len(words) < 2:
         raise InputError(
@@ -48,4 +61,5 @@ def read_corpus(path: Path, encoding: str, min_count: int, most: int | None = No
             "Give a longer text, or a lower --min-count."
         )
     index = {word: i for i, word in enumerate(words)}
-    return Corpus(words, np.fromiter((index.get(token, -1) for token in tokens), np.int32))
+    ids = np.fromiter((index.get(token, -1) for token in tokens), np.int32)
+    return Corpus(words, ids), np.arange(len(lines), dtype=np.int32).repeat([*map(len, lines)])

@@ -1,6 +1,8 @@
 """Trains skip-gram word vectors with NCE on a text file, and saves them in word2vec's text format.
 
 python examples/word2vec.py book.txt --neighbours king water
+
+Each line is a sentence, of any length: a word's context stops at the ends of its line.
 """
 
 import argparse
@@ -10,8 +12,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from corpus import add_corpus_options, read_corpus, split_words
-from options import fraction, plain_errors, positive
+from corpus import add_corpus_options, read_with_lines, split_words
+from options import InputError, fraction, plain_errors, positive
 
 import keras_layers
 
@@ -41,30 +43,46 @@ def keep_probabilities(counts: np.ndarray, subsample: float) -> np.ndarray:
     return np.minimum(np.sqrt(ratio) + ratio, 1)
 
 
+def has_context(lines: np.ndarray) -> np.ndarray:
+    """Whether each word shares its line."""
+    return np.bincount(lines)[lines] > 1
+
+
+def thinned(ids: np.ndarray, lines: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The words of one pass and their lines. A word that is left alone has nothing to learn."""
+    kept = np.flatnonzero(np.random.random(len(ids)) < keep[ids])
+    kept = kept[has_context(lines[kept])]
+    return ids[kept], lines[kept]
+
+
 def skip_grams(
-    ids: np.ndarray, keep: np.ndarray, window: int, batch_size: int
+    ids: np.ndarray, lines: np.ndarray, keep: np.ndarray, window: int, batch_size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Shuffled words `[B]` and contexts `[B, 2 * window]` without end, thinned anew at each pass.
 
-    Each word's window has a random width, so near words count more. The rest is padding.
+    Each word's window has a random width, so near words count more. The rest is padding, as is
+    all that lies on another line.
     """
     offsets = np.delete(np.arange(-window, window + 1), window)
     while True:
-        kept = ids[np.random.random(len(ids)) < keep[ids]]
-        padded = np.pad(kept, window, constant_values=PADDING)
-        order = window + np.random.permutation(len(kept))
+        words, line = (np.pad(x, window, constant_values=-1) for x in thinned(ids, lines, keep))
+        order = window + np.random.permutation(len(words) - 2 * window)
         for start in range(0, len(order), batch_size):
             places = order[start : start + batch_size]
+            around = places[:, None] + offsets
             inside = abs(offsets) <= np.random.randint(1, window + 1, (len(places), 1))
-            yield padded[places], np.where(inside, padded[places[:, None] + offsets], PADDING)
+            inside &= line[around] == line[places, None]
+            yield words[places], np.where(inside, words[around], PADDING)
 
 
-def train(args: argparse.Namespace, ids: np.ndarray) -> np.ndarray:
+def train(args: argparse.Namespace, ids: np.ndarray, lines: np.ndarray) -> np.ndarray:
     """Returns a vector for each id."""
     counts = np.bincount(ids)
     keep = keep_probabilities(counts, args.subsample)
     noise = counts**NOISE_POWER / np.sum(counts**NOISE_POWER)
-    steps = math.ceil(counts @ keep / args.batch_size)
+    steps = math.ceil(len(thinned(ids, lines, keep)[0]) / args.batch_size) or 1
+    batches = skip_grams(ids, lines, keep, args.window, args.batch_size)
+    context_size = np.mean(np.sum(next(batches)[1] != PADDING, axis=1))
 
     embedding = keras.layers.Embedding(len(counts), args.dim)
     backbone = keras.Sequential([keras.Input([], dtype="int32"), embedding])
@@ -77,12 +95,11 @@ def train(args: argparse.Namespace, ids: np.ndarray) -> np.ndarray:
         table_initializer="zeros",
     )
     # With the words' frequencies in the bias from the start, the vectors need not learn them.
-    head.bias.assign(np.log((args.window + 1) * noise))
+    head.bias.assign(np.log(context_size * noise))
     model = keras_layers.EmbeddingModel(backbone, head)
     # The loss is a mean, and word2vec's rate of 0.025 is for each example.
     rate = keras.optimizers.schedules.PolynomialDecay(0.025 * args.batch_size, args.epochs * steps)
     model.compile(keras.optimizers.SGD(rate), metrics=[])
-    batches = skip_grams(ids, keep, args.window, args.batch_size)
     model.fit(batches, steps_per_epoch=steps, epochs=args.epochs, shuffle=False)
     return embedding.embeddings.numpy()
 
@@ -108,11 +125,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     keras.utils.set_random_seed(args.seed)
     with plain_errors():
-        words, ids = read_corpus(args.text, args.encoding, args.min_count)
+        (words, ids), lines = read_with_lines(args.text, args.encoding, args.min_count)
+        known = ids >= 0
+        if not has_context(lines[known]).any():
+            raise InputError(
+                f"No line of {args.text} has two words of the vocabulary, and a context stops at "
+                "the end of a line. Put a sentence on each line, or give a lower --min-count."
+            )
         args.out.parent.mkdir(parents=True, exist_ok=True)
         args.out.open("a").close()  # Fails now rather than after training.
     print(f"{len(ids):,} tokens, {len(words):,} words in the vocabulary")
-    vectors = train(args, ids[ids >= 0])
+    vectors = train(args, ids[known], lines[known])
     save_vectors(words, vectors, args.out)
     common = words[len(words) // 100 :][:8]
     print_neighbours(words, vectors, split_words(" ".join(args.neighbours or common)))
