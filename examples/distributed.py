@@ -4,7 +4,11 @@ On the GPUs present, or else on logical CPU devices:
 
     python examples/distributed.py
 
-On several machines, each with the same list and its own place in it:
+On the devices named, which become the replicas in that order:
+
+    python examples/distributed.py --devices CPU:1 CPU:0
+
+On several machines, each with the same list and its own place in it. GPUs then use NCCL:
 
     python examples/distributed.py --workers localhost:23456 localhost:23457 --index 0 &
     python examples/distributed.py --workers localhost:23456 localhost:23457 --index 1
@@ -16,17 +20,25 @@ whole model, to a folder of its own under --out. It loads on any number of devic
 import argparse
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
-from options import plain_errors, positive
+from options import fraction, plain_errors, positive
 
 import keras_layers
 
 FEATURES = 32
+
+
+def device(text: str) -> str:
+    """An option's type: a name such as GPU:1."""
+    if not re.fullmatch(r"[CG]PU:(0|[1-9][0-9]{0,2})", text.upper()):
+        raise argparse.ArgumentTypeError(f"must be like CPU:0 or GPU:1, got {text}")
+    return text.upper()
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,30 +47,51 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--replicas", type=positive, default=2, help="logical CPU devices, if there is no GPU")
-    add("--workers", nargs="+", metavar="HOST:PORT", help="every worker, in the same order on all")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--devices", nargs="+", type=device, help="such as GPU:1 GPU:0; in place of --replicas")
+    where("--workers", nargs="+", metavar="HOST:PORT", help="all, in the same order on each")
     add("--index", type=int, default=0, help="this worker's place among --workers, from 0")
     add("--classes", type=positive, default=10_000)
+    add("--sample-rate", type=fraction, default=0.1, help="at 1, any replicas train as one does")
     add("--epochs", type=positive, default=4)
     add("--batch-size", type=positive, default=256, help="over all replicas")
+    add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("out/distributed"))
     args = parser.parse_args(argv)
     if not 0 <= args.index < len(args.workers or [None]):
         parser.error(f"argument --index: must be a place among --workers, got {args.index}")
+    if not args.sample_rate:
+        parser.error("argument --sample-rate: must be above 0")
+    named = args.devices or []
+    if len(set(named)) < len(named) or len({name[:3] for name in named}) > 1:
+        parser.error(f"argument --devices: must be distinct and of one kind, got {' '.join(named)}")
+    gpus = [f"GPU:{i}" for i in range(len(tf.config.list_physical_devices("GPU")))]
+    for name in named:
+        if name.startswith("GPU") and name not in gpus:
+            parser.error(f"argument --devices: there is no {name} among {len(gpus)} GPUs")
     return args
 
 
 def make_strategy(args: argparse.Namespace) -> tf.distribute.Strategy:
     """Must run before any op does."""
+    gpus = tf.config.list_physical_devices("GPU")
     if args.workers:
         task = {"type": "worker", "index": args.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": args.workers}, "task": task})
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if tf.config.list_physical_devices("GPU"):
-        return tf.distribute.MirroredStrategy()
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    logical = [tf.config.LogicalDeviceConfiguration()] * args.replicas
-    tf.config.set_logical_device_configuration(cpu, logical)
-    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=kinds.NCCL if gpus else kinds.RING
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    every = [f"GPU:{i}" for i in range(len(gpus))] or [f"CPU:{i}" for i in range(args.replicas)]
+    devices = args.devices or every
+    if devices[0].startswith("CPU"):
+        count = 1 + max(int(name.removeprefix("CPU:")) for name in devices)
+        logical = [tf.config.LogicalDeviceConfiguration()] * count
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], logical
+        )
+    return tf.distribute.MirroredStrategy(devices)
 
 
 def noisy_views(classes: int, count: int, batch_size: int, seed: int) -> tf.data.Dataset:
@@ -82,9 +115,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     strategy = make_strategy(args)
     print(f"{args.classes:,} classes over {strategy.num_replicas_in_sync} replicas")
 
+    keras.utils.set_random_seed(args.seed)
     with strategy.scope():
         backbone = keras.Sequential([keras.Input([FEATURES]), keras.layers.Dense(64)])
-        head = keras_layers.PartialFC(args.classes, sample_rate=0.1, scale=32.0, sharded=True)
+        head = keras_layers.PartialFC(args.classes, args.sample_rate, scale=32.0, sharded=True)
         model = keras_layers.EmbeddingModel(backbone, head)
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
 
