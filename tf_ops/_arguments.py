@@ -6,11 +6,15 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 INTEGERS = (tf.int32, tf.int64)
 INT64_MAX = 2**63 - 1
+HOST = "CPU:0"  # For arithmetic on shapes that a GPU would otherwise take, and the host wait for.
+LARGEST_SETTING = 1e18  # For a scale or a margin, so that their product is a finite float32.
+IMPOSSIBLE = -1e30  # For a score of -inf, at which TensorFlow's checks of numerics would stop.
 
 
 def wide(dtype: tf.DType) -> tf.DType:
@@ -46,9 +50,20 @@ def as_ids(name: str, value: Any) -> tf.Tensor:
     return tf.cast(as_tensor(name, value, INTEGERS), tf.int64)
 
 
+def as_int64(value: Any) -> tf.Tensor:
+    """Integers of any type, with no detour of Python's through int32."""
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.int64), tf.int64)
+
+
 def as_wide(value: Any, dtype: tf.DType) -> tf.Tensor:
     """Numbers of any type in `wide(dtype)`, with no detour of Python floats through float32."""
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=wide(dtype)), wide(dtype))
+
+
+def as_bool(name: str, value: Any) -> bool:
+    if not (value is None or (isinstance(value, numbers.Real | np.bool_) and value in (0, 1))):
+        raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+    return bool(value)
 
 
 def as_int(name: str, value: Any, least: int = -INT64_MAX - 1, most: int = INT64_MAX) -> int:
@@ -68,16 +83,17 @@ def as_float(name: str, value: Any, least: float = -math.inf, most: float = math
     return float(value)
 
 
-def as_positive(name: str, value: Any, most: float = math.inf) -> float:
+def as_positive(name: str, value: Any, most: float = LARGEST_SETTING) -> float:
     number = as_float(name, value)
     if not 0 < number <= most:
         raise ValueError(f"`{name}` must be in (0, {most}], got {value}.")
     return number
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}, got {value!r}.")
+    return value
 
 
 def as_seed(seed: Any) -> tf.Tensor:
@@ -95,10 +111,22 @@ def with_shape(name: str, tensor: tf.Tensor, like: tf.Tensor, what: str) -> tf.T
         raise ValueError(f"{message}, shape {like.shape}, got {tensor.shape}.")
     if tensor.shape.is_fully_defined() and like.shape.is_fully_defined():
         return tensor
-    same = tf.debugging.assert_equal(tf.shape(tensor), tf.shape(like), message=message)
+    shapes = tf.shape(tensor), tf.shape(like)
+    with tf.device(HOST):
+        same = tf.debugging.assert_equal(*shapes, message=message)
     with tf.control_dependencies([same]):
         return tf.identity(tensor)
 
 
 def in_range(ids: tf.Tensor, size: Any) -> tf.Tensor:
     return (ids >= 0) & (ids < size)
+
+
+def product_of(sizes: tf.Tensor) -> tf.Tensor:
+    """Of part of a shape. `reduce_prod` would run on a GPU, and the host wait for it."""
+    return math.prod(tf.unstack(sizes), start=tf.constant(1, sizes.dtype))
+
+
+def sum_along(values: tf.Tensor, axis: int) -> tf.Tensor:
+    """`reduce_sum`, whose own gradient would work out a shape on a GPU."""
+    return tf.squeeze(tf.reduce_sum(values, axis, keepdims=True), axis)

@@ -31,10 +31,12 @@ def padded_sample(
     rank: int,
     ignore_index: int,
     seed: tf.Tensor,
+    fixed_length: bool = False,
 ) -> PaddedSample:
+    """With `fixed_length`, further negatives take the place of the padding."""
     return PaddedSample(
         *raw.manyclass_class_center_sample(
-            labels, seed, list(num_classes), list(num_samples), rank, ignore_index
+            labels, seed, list(num_classes), list(num_samples), rank, ignore_index, fixed_length
         )
     )
 

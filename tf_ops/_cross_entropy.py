@@ -5,9 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ops._arguments import as_float, as_ids, as_int, as_positive, as_tensor, as_wide, wide
+from tf_ops._arguments import (
+    as_bool,
+    as_float,
+    as_ids,
+    as_int,
+    as_positive,
+    as_tensor,
+    as_wide,
+    wide,
+)
+from tf_ops._gradients import derivatives
 from tf_ops._internals import needs_gradient
 from tf_ops._library import raw
+from tf_ops._margins import as_margins
 from tf_ops._softmax import Softmax
 
 LEAST_PROBABILITY = 1e-30
@@ -73,7 +84,7 @@ def cross_entropy(
 
     def loss_of(probs: Any, labels: Any) -> tf.Tensor:
         probs = as_tensor("probs", probs)
-        if soft_label:
+        if as_bool("soft_label", soft_label):
             return soft_cross_entropy(probs, labels, 0.0, from_logits=False)
         ids = as_ids("labels", labels)
         return raw.manyclass_cross_entropy(probs, ids, wide(probs.dtype), ignore_index)
@@ -109,7 +120,7 @@ def softmax_cross_entropy(
 
     def loss_of(logits: Any, labels: Any) -> tf.Tensor:
         logits = as_tensor("logits", logits)
-        if soft_label:
+        if as_bool("soft_label", soft_label):
             return soft_cross_entropy(logits, labels, smoothing, from_logits=True)
         return softmax.losses(logits, as_ids("labels", labels)).loss
 
@@ -149,18 +160,13 @@ def margin_cross_entropy(
     softmax = Softmax(
         as_int("ignore_index", ignore_index),
         scale=as_positive("scale", scale),
-        margin="falling",
         margins=as_margins(margin1, margin2, margin3),
     )
     return softmax.losses(as_tensor("cosines", cosines), as_ids("labels", labels)).loss
 
 
-def as_margins(margin1: Any, margin2: Any, margin3: Any) -> tuple[float, float, float]:
-    return (
-        as_positive("margin1", margin1),
-        as_float("margin2", margin2),
-        as_float("margin3", margin3),
-    )
+def _floored(probs: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(probs, LEAST_PROBABILITY)
 
 
 @tf.RegisterGradient("Manyclass>CrossEntropy")
@@ -179,9 +185,42 @@ def _soft_gradient(op: Any, upstream: Any, _: Any) -> list[tf.Tensor | None]:
     if not needs_gradient(op, 1):
         return [for_scores, None, None]
     scores = tf.cast(scores, labels.dtype)
-    logs = (
-        tf.nn.log_softmax(scores)
-        if from_logits
-        else tf.math.log(tf.maximum(scores, LEAST_PROBABILITY))
-    )
+    logs = tf.nn.log_softmax(scores) if from_logits else tf.math.log(_floored(scores))
     return [for_scores, tf.math.multiply_no_nan(logs, (smoothing - 1) * upstream), None]
+
+
+def _log_gradient(probs: tf.Tensor, weights: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
+    """That of `-weights * log(probs)` where `used`. Elsewhere `probs` may hold anything."""
+    probs = tf.where(used, tf.cast(probs, weights.dtype), tf.ones([], weights.dtype))
+    return -weights / _floored(probs)
+
+
+@tf.RegisterGradient("Manyclass>CrossEntropyGrad")
+def _second_hard_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    probs, labels, factors = op.inputs
+    column = tf.concat([tf.shape(probs)[:-1], [1]], 0)
+    labels, classes = tf.reshape(labels, column), tf.cast(tf.range(tf.shape(probs)[-1]), tf.int64)
+    own = tf.equal(labels, classes) & tf.not_equal(labels, op.get_attr("ignore_index"))
+
+    def gradient(probs: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        return _log_gradient(probs, tf.reshape(factors, column) * tf.cast(own, factors.dtype), own)
+
+    for_probs, for_factors = derivatives(gradient, [probs, factors], upstream)
+    return [for_probs, None, for_factors]
+
+
+@tf.RegisterGradient("Manyclass>SoftCrossEntropyGrad")
+def _second_soft_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    scores, labels, smoothing, _, factors = op.inputs
+    from_logits = op.get_attr("from_logits")
+
+    def gradient(scores: tf.Tensor, labels: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        share = smoothing / tf.cast(tf.shape(scores)[-1], smoothing.dtype)
+        weights = factors * ((1 - smoothing) * labels + share)
+        if not from_logits:
+            return _log_gradient(scores, weights, scores > 0)
+        probs = tf.nn.softmax(tf.cast(scores, weights.dtype))
+        return probs * tf.reduce_sum(weights, -1, keepdims=True) - weights
+
+    for_scores, for_labels, for_factors = derivatives(gradient, [scores, labels, factors], upstream)
+    return [for_scores, for_labels, None, None, for_factors]

@@ -1,15 +1,16 @@
 """A linear layer's softmax loss on the CPU, with the gradients found in the forward pass.
 
-That takes three matrix products where `chunked_losses` takes four, but must foresee the upstream
+That takes three matrix products where `chunked_stats` takes four, but must guess the upstream
 gradient up to a factor. If it turns out otherwise, the backward pass runs the kernel again.
 """
-
-from typing import Any
 
 import tensorflow as tf
 
 from tf_ops import _internals
-from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._arguments import as_int64, in_range
+from tf_ops._chunked_softmax import chunked_stats
+from tf_ops._devices import has_gpu
+from tf_ops._gradients import first_order_only, with_gradient
 from tf_ops._library import raw
 from tf_ops._scores import Scores
 from tf_ops._softmax import RowLosses, Softmax
@@ -26,26 +27,34 @@ def _fuses(scores: Scores) -> bool:
     plain = not (others or scores.normalize or scores.link) and table.shape.rank == 2
     fits = table.dtype == scores.dtype == tf.float32 and 0 < (table.shape[0] or 0) <= MOST_CLASSES
     # XLA would copy the table's gradient at the branch, and on a GPU cuBLAS is faster.
-    suits = not _internals.in_xla() and not tf.config.get_visible_devices("GPU")
+    suits = not _internals.in_xla() and not has_gpu()
     return plain and fits and suits and _internals.may_need_gradients()
 
 
 def linear_losses(
-    scores: Scores, labels: tf.Tensor, softmax: Softmax, weights: tf.Tensor | None = None
+    scores: Scores,
+    labels: tf.Tensor,
+    softmax: Softmax,
+    weights: tf.Tensor | None = None,
+    ranked: bool = False,
 ) -> RowLosses:
     """The losses over all classes, for a `softmax` with no scale, filter or margin.
 
     `weights` are those by which the caller will multiply the losses. They affect only the time.
+    The ranks mean nothing unless `ranked`.
     """
     table = scores.tables[0]
-    classes = table.shape[0] or table.dense_shape()[0]
+    classes = table.shape[0] or table.dense_shape(tf.int32)[0]
     if not _fuses(scores):
-        return chunked_losses(scores, labels, softmax, Shard.whole(classes))
+        usable = tf.where(in_range(labels, as_int64(classes)), labels, tf.zeros_like(labels))
+        level = scores.level(scores.rows(usable)) if ranked else None
+        stats = chunked_stats(scores, labels, softmax, (0, classes, classes), level)
+        return softmax.finish(stats[None], labels, classes)
     inputs, bias = scores.inputs[0], tf.zeros([classes])
     if scores.bias:
         bias = tf.reshape(scores.bias.gather(tf.range(classes, dtype=tf.int64), tf.float32), [-1])
     counted = tf.not_equal(labels, softmax.ignore_index)
-    foreseen = tf.where(counted, 1.0 if weights is None else tf.stop_gradient(weights), 0.0)
+    guess = tf.where(counted, 1.0 if weights is None else tf.stop_gradient(weights), 0.0)
 
     def run(weights: tf.Tensor) -> list[tf.Tensor]:
         outputs = raw.manyclass_linear_cross_entropy(
@@ -53,24 +62,20 @@ def linear_losses(
         )
         return list(map(tf.stop_gradient, outputs))
 
-    loss, plain_loss, ahead, *found = run(foreseen)
+    loss, plain_loss, rank, *found = run(guess)
 
-    def gradients(upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    sources = [inputs, *(w.gradient_target() for w in scores.weights)]
+
+    def gradients(upstream: tf.Tensor) -> list[tf.Tensor]:
         upstream = tf.where(counted, tf.convert_to_tensor(upstream), 0.0)
-        wanted, had = (tf.cast(x, tf.float64) for x in (upstream, foreseen))
+        wanted, had = (tf.cast(x, tf.float64) for x in (upstream, guess))
         factor = tf.math.divide_no_nan(tf.reduce_sum(wanted * had), tf.reduce_sum(had * had))
         right = tf.reduce_all(tf.abs(wanted - factor * had) <= _ROUNDING * tf.abs(wanted))
         factor = tf.where(right, tf.cast(factor, tf.float32), 1.0)
         for_inputs, for_table, for_bias = (
             factor * x for x in tf.cond(right, lambda: found, lambda: run(upstream)[3:])
         )
-        if not scores.bias:
-            return [None, for_inputs, for_table]
-        return [None, for_inputs, for_table, tf.reshape(for_bias, scores.bias.dense_shape())]
+        for_biases = [tf.reshape(for_bias, scores.bias.dense_shape())] if scores.bias else []
+        return first_order_only([for_inputs, for_table, *for_biases], [*sources, upstream])
 
-    @tf.custom_gradient
-    def with_gradients(loss: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        return tf.identity(loss), gradients
-
-    sources = [inputs, *(w.gradient_target() for w in scores.weights)]
-    return RowLosses(with_gradients(loss, *sources), plain_loss, ahead, None)
+    return RowLosses(with_gradient(loss, sources, gradients), plain_loss, rank)

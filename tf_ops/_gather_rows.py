@@ -9,12 +9,13 @@ import tensorflow as tf
 from tf_ops import _internals
 from tf_ops._arguments import FLOATS, as_tensor, check_dtype, wide
 from tf_ops._library import raw
+from tf_ops._sparse_gradients import shape_of_source, sparse_gradient
 
 _internals.declare_read_only("Manyclass>GatherRows")
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class RowSource:
     """A tensor, or the current replica's copy of a variable, as the ops take it."""
 
     source: tf.Tensor  # The tensor, or the variable's handle.
@@ -22,7 +23,7 @@ class Table:
     shape: tf.TensorShape
 
     @classmethod
-    def of(cls, value: Any, name: str = "table") -> "Table":
+    def of(cls, value: Any, name: str = "table") -> "RowSource":
         if not isinstance(value, tf.Variable) and hasattr(value, "handle"):
             value = value.value  # A wrapper of a variable, such as a Keras weight.
         if not isinstance(value, tf.Variable):
@@ -31,61 +32,60 @@ class Table:
         check_dtype(name, value.dtype, FLOATS)
         return cls(_internals.watched_handle(value), value.dtype, value.shape)
 
-    def dense_shape(self) -> tf.Tensor:
-        return shape_of_source(self.source)
+    def dense_shape(self, dtype: tf.DType = tf.int64) -> tf.Tensor:
+        return shape_of_source(self.source, dtype)
 
     def gradient_target(self) -> tf.Tensor:
-        """What to pass to a `tf.custom_gradient` function that gives the table a dense gradient."""
+        """What to pass to `with_gradient`, to give the table a dense gradient."""
         if self.source.dtype == tf.resource and (_internals.in_xla() or _internals.in_saving()):
             # Neither XLA nor a reloaded SavedModel can give such a gradient to a handle.
             return tf.raw_ops.ReadVariableOp(resource=self.source, dtype=self.dtype)
         return self.source
 
+    def read_type(self, dtype: tf.DType) -> tf.DType:
+        """The kernels round a float32 table to a half type, and convert no other."""
+        return dtype if self.dtype == tf.float32 and dtype.size == 2 else self.dtype
+
     def read(
-        self, ids: tf.Tensor, dtype: tf.DType, normalize: bool = False
+        self, ids: tf.Tensor, dtype: tf.DType, normalize: bool = False, padded: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The rows at the int64 `ids` and, if normalised, the inverses of their former norms."""
-        return raw.manyclass_gather_rows(
-            self.source, ids, Table=self.dtype, T=dtype, Wide=wide(dtype), normalize=normalize
+        """The rows at the int64 `ids` and, if normalised, the inverses of their former norms.
+
+        If `padded`, the id -1 gives zeros, and stays in the gradient for an update to skip.
+        """
+        read = self.read_type(dtype)
+        rows, inverse_norms = raw.manyclass_gather_rows(
+            self.source, ids, self.dtype, read, wide(read), normalize=normalize, padded=padded
         )
+        return tf.cast(rows, dtype), inverse_norms
 
     def gather(
-        self, ids: tf.Tensor, dtype: tf.DType | None = None, normalize: bool = False
+        self,
+        ids: tf.Tensor,
+        dtype: tf.DType | None = None,
+        normalize: bool = False,
+        padded: bool = False,
     ) -> tf.Tensor:
         """`tf.gather(table, ids)` in `dtype`, with a sparse gradient."""
-        dtype = dtype or self.dtype
-        fused = self.dtype == tf.float32 and dtype.size == 2
-        return tf.cast(self.read(ids, dtype if fused else self.dtype, normalize)[0], dtype)
+        return self.read(ids, dtype or self.dtype, normalize, padded)[0]
+
+
+def check_ids(ids: tf.Tensor, num_rows: int) -> tf.Tensor:
+    """The same ids, after the check that reading a table of this many rows would make."""
+    with tf.control_dependencies([RowSource.of(tf.zeros([num_rows, 0])).gather(ids)]):
+        return tf.identity(ids)
 
 
 def filled_table(shape: Sequence[int], value: tf.Tensor) -> tf.Tensor:
     """`tf.fill`, but by our kernel, whose output lies on huge pages where the system has them."""
     row = tf.fill([1, *shape[1:]], value)
-    return Table.of(row).gather(tf.zeros(shape[:1], tf.int64))
-
-
-def shape_of_source(source: tf.Tensor) -> tf.Tensor:
-    if source.dtype == tf.resource:
-        return _internals.variable_shape(source)
-    return tf.shape(source, tf.int64)
-
-
-def sparse_gradient(source: tf.Tensor, ids: tf.Tensor, rows: tf.Tensor) -> tf.IndexedSlices:
-    """The gradient of a table from that of its rows, whose leading shape is that of `ids`."""
-    shape = shape_of_source(source)
-    flat = tf.reshape(ids, [-1])  # Always: a backward function cannot return a forward tensor.
-    if ids.shape.rank != 1:
-        rows = tf.reshape(rows, tf.concat([tf.shape(flat, tf.int64), shape[1:]], 0))
-    sizes = tf.get_static_value(shape)
-    if sizes is not None and sizes.max() < 2**31:  # `tf.cond` expects int32 from both branches.
-        shape = tf.cast(shape, tf.int32)
-    return tf.IndexedSlices(rows, flat, shape)
+    return RowSource.of(row).gather(tf.zeros(shape[:1], tf.int64))
 
 
 def rows_gradient(
     upstream: Any, rows: tf.Tensor, inverse_norms: tf.Tensor, dtype: tf.DType, normalize: bool
 ) -> tf.Tensor:
-    """Takes the gradient of what `Table.read` returned back to the stored rows."""
+    """Takes the gradient of what `RowSource.read` returned back to the stored rows."""
     if normalize:
         return raw.manyclass_gather_rows_grad(upstream, rows, inverse_norms, Table=dtype)
     return tf.cast(tf.convert_to_tensor(upstream), dtype)
@@ -101,3 +101,8 @@ def _gradient(op: Any, upstream: Any, _: Any) -> list[tf.IndexedSlices | None]:
     read, norms = op.outputs
     rows = rows_gradient(upstream, read, norms, op.get_attr("Table"), op.get_attr("normalize"))
     return [sparse_gradient(op.inputs[0], op.inputs[1], rows), None]
+
+
+@tf.RegisterGradient("Manyclass>GatherRowsGrad")
+def _second_gradient(*_: Any) -> None:
+    raise LookupError("manyclass has no second derivative in the centers of a cosine head.")

@@ -38,9 +38,9 @@ def watched_handle(variable: tf.Variable) -> tf.Tensor:
     return variable.handle
 
 
-def variable_shape(handle: tf.Tensor) -> tf.Tensor:
-    """The int64 shape of the variable behind a handle, as a constant where it is known."""
-    return resource_variable_ops.variable_shape(handle, out_type=tf.int64)
+def variable_shape(handle: tf.Tensor, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    """The shape of the variable behind a handle, as a constant where it is known."""
+    return resource_variable_ops.variable_shape(handle, out_type=dtype)
 
 
 def declare_read_only(op_name: str) -> None:

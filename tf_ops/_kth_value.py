@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ops._arguments import FLOATS, INTEGERS, as_ids, as_int, as_tensor
+from tf_ops._arguments import FLOATS, INTEGERS, as_bool, as_ids, as_int, as_tensor
 from tf_ops._library import raw
 
 
@@ -33,7 +33,9 @@ def kth_value(
     x = as_tensor("x", x, INTEGERS + FLOATS)
     k = as_ids("k", k)
     axis = as_int("axis", axis)
-    values, indices = raw.manyclass_kth_value(x, k, axis=axis, keepdims=bool(keepdims))
+    values, indices = raw.manyclass_kth_value(
+        x, k, axis=axis, keepdims=as_bool("keepdims", keepdims)
+    )
     known = tf.get_static_value(k)
     if known is not None and x.shape.rank is not None:
         as_int("k", known.item(), 1, x.shape[axis] or k.dtype.max)
@@ -46,3 +48,12 @@ def _gradient(op: Any, upstream: Any, _: Any) -> list[tf.Tensor | None]:
         return [None, None]
     attrs = {name: op.get_attr(name) for name in ("axis", "keepdims")}
     return [raw.manyclass_kth_value_grad(op.inputs[0], op.outputs[1], upstream, **attrs), None]
+
+
+@tf.RegisterGradient("Manyclass>KthValueGrad")
+def _second_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    x, indices, first = op.inputs
+    attrs = {name: op.get_attr(name) for name in ("axis", "keepdims")}
+    chosen = raw.manyclass_kth_value_grad(x, indices, tf.ones_like(first), **attrs) > 0
+    kept = tf.where(chosen, tf.convert_to_tensor(upstream), tf.zeros([], x.dtype))
+    return [None, None, tf.reduce_sum(kept, **attrs)]

@@ -1,7 +1,6 @@
 """Noise-contrastive estimation."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,21 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ops import _internals
-from tf_ops._arguments import as_ids, as_int, as_tensor, as_wide, check_choice, wide, with_shape
-from tf_ops._gather_rows import sparse_gradient
+from tf_ops._arguments import (
+    IMPOSSIBLE,
+    as_choice,
+    as_ids,
+    as_int,
+    as_tensor,
+    as_wide,
+    wide,
+    with_shape,
+)
+from tf_ops._gather_rows import RowSource
 from tf_ops._library import raw
 from tf_ops._noise_sample import NoiseDistribution, log_expected_count
 from tf_ops._scores import Scores, checked_scores
+from tf_ops._sparse_gradients import OuterSlices, dense_shape_of
 from tf_ops._true_classes import TrueClasses
 
 ACTIVATIONS = ("sigmoid", "exp")
@@ -28,7 +37,54 @@ class NceRows(NamedTuple):
 
     loss: tf.Tensor
     true_scores: tf.Tensor  # In the shape of the true classes' ids.
-    negative_scores: tf.Tensor  # `[B, K]`; -inf for a hit that was removed.
+    negative_scores: tf.Tensor  # `[B, K]`; `IMPOSSIBLE` for a hit that was removed.
+
+
+@dataclasses.dataclass(frozen=True)
+class NceCosts:
+    """What a score costs, as that of a true class or of one of a row's `draws` negatives."""
+
+    noise: NoiseDistribution
+    draws: Any
+    activation: str
+    ignore_index: int
+
+    def run(
+        self,
+        labels: tf.Tensor,
+        negatives: tf.Tensor,
+        offsets: tf.Tensor,
+        ids: tf.Tensor,
+        inputs: Sequence[tf.Tensor] = (),
+        tables: Sequence[RowSource] = (),
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The kernel's loss and scores. `ids` are the labels and then the negatives, all usable."""
+        expected = log_expected_count(self.noise, ids, self.draws, offsets.dtype)
+        if not inputs and expected.shape.rank:
+            expected += tf.zeros_like(offsets)
+        loss, z, *_ = raw.manyclass_nce_loss(
+            labels,
+            negatives,
+            offsets,
+            expected,
+            list(inputs),
+            [table.source for table in tables],
+            Table=tables[0].dtype if tables else offsets.dtype,
+            num_classes=self.noise.num_classes,
+            activation=self.activation,
+            ignore_index=self.ignore_index,
+        )
+        return loss, tf.stop_gradient(z)
+
+    def of_labels(self, z: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The cost of each score `[n]` of these labels, which are all classes."""
+        column = labels[:, None]
+        return self.run(column, column[:, :0], z[:, None], column)[0]
+
+    def of_negatives(self, z: tf.Tensor, negatives: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """Each row's cost for the scores `[B, K]` of the negatives `[B, K]` or `[K]`."""
+        each = negatives + tf.zeros_like(z, tf.int64)
+        return self.run(each[:, :0], each, z, ids)[0]
 
 
 def nce_rows(
@@ -44,41 +100,23 @@ def nce_rows(
     Whatever the inputs of an ignored row hold, NaN included, reaches no gradient.
     """
     dtype, classes = wide(scores.dtype), noise.num_classes
-    draws = tf.shape(negatives)[-1]
+    costs = NceCosts(noise, tf.shape(negatives)[-1], activation, true.ignore_index)
     removed = None
     if remove_hits:
-        removed = tf.where(true.hits(negatives), tf.constant(-math.inf, dtype), 0)
-
-    def run(
-        inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, offsets: Any, ids: Any
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        expected = log_expected_count(noise, ids, draws, dtype)
-        if not inputs and expected.shape.rank:
-            expected = tf.broadcast_to(expected, tf.shape(others))
-        loss, z, *_ = raw.manyclass_nce_loss(
-            labels,
-            others,
-            tf.zeros([0], dtype) if offsets is None else offsets,
-            expected,
-            list(inputs),
-            [table.source for table in scores.tables] if inputs else [],
-            Table=scores.tables[0].dtype,
-            num_classes=classes,
-            activation=activation,
-            ignore_index=true.ignore_index,
-        )
-        return loss, tf.stop_gradient(z)
+        removed = tf.where(true.hits(negatives), tf.constant(IMPOSSIBLE, dtype), 0)
 
     def gathered(
         inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, removed: Any
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Scores each row against its own classes, in the kernel."""
         ids = raw.manyclass_nce_ids(labels, others, classes, true.ignore_index)
-        offsets = None if removed is None else tf.pad(removed, [[0, 0], [tf.shape(labels)[1], 0]])
+        offsets = tf.zeros([0], dtype)
+        if removed is not None:
+            offsets = tf.concat([tf.zeros_like(labels, dtype), removed], 1)
         if scores.bias:
             bias = tf.reshape(scores.bias.gather(ids, dtype), tf.shape(ids))
-            offsets = bias if offsets is None else bias + offsets
-        return run(inputs, labels, others, offsets, ids)
+            offsets = bias if removed is None else bias + offsets
+        return costs.run(labels, others, offsets, ids, inputs, scores.tables)
 
     if true.rows is None and negatives.shape.rank == 2:
         if not true.ids.shape[1]:  # The kernel knows an ignored row by its labels, if it has any.
@@ -89,7 +127,7 @@ def nce_rows(
     scores = scores.only_rows(true.counted)
     # With no true class at all, a negative stands in, so that the gradient names no other row.
     any_true = tf.reduce_any(true.present)
-    flat = tf.reshape(negatives, [1, tf.size(negatives, tf.int64)])
+    flat = tf.reshape(negatives, [1, -1])
     usable = raw.manyclass_nce_ids(flat[:, :0], flat, classes)[0]
     stand_in = tf.reduce_sum(usable[:1])  # 0 if there is no negative either.
     labels = tf.where(any_true, true.ids, stand_in)
@@ -103,12 +141,11 @@ def nce_rows(
     else:
         ids = tf.ensure_shape(usable, negatives.shape)
         z = tf.cast(scores.against(scores.rows(ids)), dtype)
-        each = tf.broadcast_to(negatives, tf.shape(z))
         z = z if removed is None else z + removed
-        negative_loss, negative_scores = run([], no_labels, each, z, ids)
+        negative_loss, negative_scores = costs.of_negatives(z, negatives, ids), tf.stop_gradient(z)
     loss = true.collect(true_loss) + negative_loss
     # A bad id in one part of a row must stop the gradient of the other part too.
-    unused = tf.where(true.counted, tf.constant(math.nan, dtype), 0)
+    unused = tf.stop_gradient(tf.where(true.counted, loss, tf.zeros_like(loss)))
     loss = tf.where(true.counted & ~tf.math.is_nan(loss), loss, unused)
     return NceRows(loss, true_scores, negative_scores)
 
@@ -156,7 +193,7 @@ def nce_loss(
     >>> nce_loss(tf.zeros([1, 4]), tf.ones([2, 4]), [0], [[1]]).numpy().round(3)
     array([1.386], dtype=float32)
     """
-    check_choice("activation", activation, ACTIVATIONS)
+    as_choice("activation", activation, ACTIVATIONS)
     if not _is_list_of_tables(weights):
         inputs, weights = [inputs], [weights]
     if not isinstance(inputs, list | tuple) or len(inputs) != len(weights):
@@ -174,8 +211,11 @@ def nce_loss(
             f"`noise` must be a NoiseDistribution over the {classes} classes of `weights`, got "
             f"{type(noise).__name__} over {getattr(noise, 'num_classes', 'unknown classes')}."
         )
-    true = TrueClasses.of(labels, noise.num_classes, as_int("ignore_index", ignore_index))
-    marks = tf.zeros(tf.shape(inputs[0])[:1], tf.bool)
+    ignore_index, size = as_int("ignore_index", ignore_index), tf.shape(inputs[0])[0]
+    true, marks = (
+        TrueClasses.of(labels, noise.num_classes, ignore_index, size),
+        tf.zeros([size], tf.bool),
+    )
     counted = with_shape("labels", true.counted, marks, "a row for each row of `inputs`")
     negatives = as_ids("negatives", negatives)
     if negatives.shape.rank not in (1, 2):
@@ -215,7 +255,12 @@ def _gradient(op: Any, upstream: Any, *_: Any) -> list[Any]:
         labels, negatives, op.get_attr("num_classes"), op.get_attr("ignore_index")
     )
     for_tables = [
-        sparse_gradient(table, ids, raw.manyclass_nce_loss_grad(x, slopes, op.get_attr("Table")))
+        OuterSlices(ids, slopes, tf.cast(x, op.get_attr("Table")), dense_shape_of(table))
         for x, table in zip(inputs, tables, strict=True)
     ]
     return [None, None, for_offsets, None, *for_inputs, *for_tables]
+
+
+@tf.RegisterGradient("Manyclass>NceLossGrad")
+def _second_gradient(*_: Any) -> None:
+    raise LookupError("manyclass has no second derivative for NCE or for a pooled lookup.")

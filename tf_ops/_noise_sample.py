@@ -1,5 +1,6 @@
 """The distribution from which negative classes are drawn."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ops import _internals
-from tf_ops._arguments import as_float, as_ids, as_int, as_seed, check_choice, in_range
+from tf_ops._arguments import as_choice, as_float, as_ids, as_int, as_seed, in_range
 from tf_ops._cross_entropy import LEAST_PROBABILITY
-from tf_ops._gather_rows import Table
+from tf_ops._devices import checked
+from tf_ops._gather_rows import RowSource
 from tf_ops._library import raw
 
 MAX_TABULATED_CLASSES = 2**31
@@ -44,7 +46,7 @@ def _tabulate(distribution: Any, num_classes: int) -> np.ndarray:
 
 def _weights_array(weights: Any, num_classes: int, power: float) -> np.ndarray:
     if isinstance(weights, str):
-        check_choice("weights", weights, ["uniform", "log_uniform"])
+        as_choice("weights", weights, ["uniform", "log_uniform"])
         weights = np.log1p(1 / np.arange(1, num_classes + 1))
     elif hasattr(weights, "log_prob"):
         weights = _tabulate(weights, num_classes)
@@ -100,12 +102,6 @@ class NoiseDistribution:
                 array = _weights_array(weights, self.num_classes, power)
                 self._probs, self._alias = raw.manyclass_alias_table(array)
 
-    @classmethod
-    def _of_tables(cls, probs: Any, alias: Any) -> "NoiseDistribution":
-        noise = cls(probs.shape[0])
-        noise._probs, noise._alias = probs, alias
-        return noise
-
     def sample(self, shape: Any, seed: Any = None) -> tf.Tensor:
         """Draws up to 2^32 int64 class ids, with replacement.
 
@@ -121,28 +117,42 @@ class NoiseDistribution:
         known = tf.get_static_value(shape)
         if known is not None and (np.any(known < 0) or np.prod(known, dtype=float) > MAX_DRAWS):
             raise ValueError(f"{message} {known.tolist()}.")
+        if known is not None:
+            positions = tf.reshape(tf.range(math.prod(known.tolist()), dtype=tf.int64), known)
+            return draw(self, positions, as_seed(seed))
         with tf.control_dependencies([tf.debugging.Assert(fits, [message, shape])]):
             positions = tf.reshape(tf.range(tf.reduce_prod(shape)), shape)
-        return self._draw(positions, as_seed(seed))
-
-    def _draw(self, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        """The draws at these places of the seed's stream."""
-        table = tf.zeros([0], tf.int64) if self._alias is None else self._alias
-        if hasattr(table, "handle"):  # A variable, or a wrapper of one such as a Keras weight.
-            table = _internals.watched_handle(
-                table if isinstance(table, tf.Variable) else table.value
-            )
-        return raw.manyclass_noise_sample(table, positions, seed, self.num_classes)
+        return draw(self, positions, as_seed(seed))
 
     def prob(self, ids: Any, *, dtype: Any = tf.float32) -> tf.Tensor:
         """The probability of each of the int32 or int64 `ids`."""
         ids = as_ids("ids", ids)
         if self._probs is not None:
-            return Table.of(self._probs).gather(ids, tf.as_dtype(dtype))
+            return RowSource.of(self._probs).gather(ids, tf.as_dtype(dtype))
         inside = in_range(ids, self.num_classes)
         message = f"`ids` must be in [0, {self.num_classes}), got"
-        with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(inside), [message, ids])]):
-            return tf.cast(tf.cast(inside, tf.float64) / self.num_classes, dtype)
+        inside = checked(inside, inside, message, ids)
+        return tf.cast(tf.cast(inside, tf.float64) / self.num_classes, dtype)
+
+
+def tables_of(noise: NoiseDistribution) -> list[Any]:
+    """The probabilities and the alias table; none if it is uniform."""
+    return [] if noise._probs is None else [noise._probs, noise._alias]
+
+
+def noise_of(probs: Any, alias: Any) -> NoiseDistribution:
+    """The distribution with these `tables_of`, which may be variables."""
+    noise = NoiseDistribution(probs.shape[0])
+    noise._probs, noise._alias = probs, alias
+    return noise
+
+
+def draw(noise: NoiseDistribution, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """The draws at these int64 places of the seed's stream."""
+    table = tf.zeros([0], tf.int64) if noise._alias is None else noise._alias
+    if hasattr(table, "handle"):  # A variable, or a wrapper of one such as a Keras weight.
+        table = _internals.watched_handle(table if isinstance(table, tf.Variable) else table.value)
+    return raw.manyclass_noise_sample(table, positions, seed, noise.num_classes)
 
 
 def log_expected_count(

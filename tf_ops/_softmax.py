@@ -4,17 +4,17 @@ cc/common/softmax_cross_entropy.h describes spans, statistics and slopes.
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ops._arguments import as_wide, wide
+from tf_ops._arguments import as_int64, as_wide, in_range, sum_along, wide
+from tf_ops._gradients import derivatives, with_gradient
 from tf_ops._library import raw
+from tf_ops._margins import with_margins
 
 STATS_SIZE = 5
-
-tf.no_gradient("Manyclass>SoftmaxStats")
+SHIFT, SUM, TARGET, TOTAL, AHEAD = range(STATS_SIZE)
 
 
 class RowLosses(NamedTuple):
@@ -22,16 +22,24 @@ class RowLosses(NamedTuple):
 
     loss: tf.Tensor
     plain_loss: tf.Tensor  # Without margin or smoothing.
-    ahead: tf.Tensor  # How many classes outscore the label.
-    slopes: tf.Tensor
+    rank: tf.Tensor  # How many classes come before the label.
 
 
-def span_of(first: Any, end: Any, num_classes: Any) -> tf.Tensor:
-    """Says that the columns hold the classes `[first, end)` of `num_classes`, then padding."""
-    bounds = (first, end, num_classes)
-    return tf.stack(
-        [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.int64), tf.int64) for x in bounds]
-    )
+def span_of(first: Any, end: Any, num_classes: Any, ids: tf.Tensor | None = None) -> tf.Tensor:
+    """Says that the columns hold the classes `[first, end)` of `num_classes`, then padding.
+
+    Of equal scores the earlier column ranks first, or else that of the lower entry in `ids`.
+    """
+    span = tf.stack([as_int64(bound) for bound in (first, end, num_classes)])
+    return span if ids is None else tf.concat([span, ids], 0)
+
+
+def merged(parts: tf.Tensor) -> tf.Tensor:
+    """The statistics `[B, 5]` of whole rows, from those of their parts `[P, B, 5]`."""
+    shifts = tf.stop_gradient(parts[..., :SUM])
+    shift = tf.reduce_max(shifts, 0)
+    sums = sum_along(parts[..., SUM:TARGET] * tf.exp(shifts - shift), 0)
+    return tf.concat([shift, sums, sum_along(parts[..., TARGET:], 0)], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,64 +49,143 @@ class Softmax:
     ignore_index: int
     scale: float = 1.0
     smoothing: float = 0.0
-    filter: float = math.inf
-    margin: str = "none"
-    margins: Any = (1.0, 0.0, 0.0)  # A triple, or one for each row.
+    filter: float | None = None
+    margins: tuple[float, float, float] | None = None
 
     def _leading(self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor) -> list[tf.Tensor]:
-        settings = as_wide([self.scale, self.smoothing, self.filter], scores.dtype)
-        return [scores, labels, span, settings]
+        limit = wide(scores.dtype).max if self.filter is None else self.filter
+        return [scores, labels, span, as_wide([self.scale, self.smoothing, limit], scores.dtype)]
+
+    def _losses(self, leading: list[tf.Tensor], parts: tf.Tensor) -> RowLosses:
+        loss, plain_loss, rank, _ = raw.manyclass_softmax_cross_entropy(
+            *leading,
+            parts,
+            as_wide(self.margins or (1.0, 0.0, 0.0), parts.dtype),
+            ignore_index=self.ignore_index,
+            margin="none" if self.margins is None else "falling",
+        )
+        return RowLosses(loss, tf.stop_gradient(plain_loss), tf.stop_gradient(rank))
+
+    def losses(self, scores: tf.Tensor, labels: tf.Tensor) -> RowLosses:
+        """Those of whole rows of scores."""
+        if scores.shape.rank == 0:
+            raise ValueError("The scores must have an axis of classes, got a scalar.")
+        columns = tf.shape(scores, tf.int64)[-1]
+        leading = self._leading(scores, labels, span_of(0, columns, columns))
+        return self._losses(leading, tf.zeros([0], wide(scores.dtype)))
 
     def stats(
-        self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor, reference: tf.Tensor
+        self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor, level: tf.Tensor | None = None
     ) -> tf.Tensor:
-        """The statistics of one part of the rows. `reference` holds the labels' own scores."""
-        inputs = self._leading(tf.stop_gradient(scores), labels, span)
-        return raw.manyclass_softmax_stats(*inputs, reference, self.ignore_index)
+        """The statistics of one part of the rows, with a gradient.
 
-    def losses(
-        self,
-        scores: tf.Tensor,
-        labels: tf.Tensor,
-        span: tf.Tensor | None = None,
-        parts: tf.Tensor | None = None,
-    ) -> RowLosses:
-        """The losses, with a gradient for `scores`.
-
-        `parts` stacks the statistics of all parts, when `scores` is only one of them.
+        The ranks need each label's own score as `level`, unless this part holds it: `[B]`, or
+        `[B, 2]` for the ends of the range of scores that tie with it.
         """
-        if span is None:
-            if scores.shape.rank == 0:
-                raise ValueError("The scores must have an axis of classes, got a scalar.")
-            columns = tf.shape(scores, tf.int64)[-1]
-            span = span_of(0, columns, columns)
-        outputs = raw.manyclass_softmax_cross_entropy(
-            *self._leading(scores, labels, span),
-            tf.zeros([0], wide(scores.dtype)) if parts is None else parts,
-            as_wide(self.margins, scores.dtype),
-            ignore_index=self.ignore_index,
-            margin=self.margin,
-        )
-        return RowLosses(outputs[0], *map(tf.stop_gradient, outputs[1:]))
+        level = tf.zeros([0], wide(scores.dtype)) if level is None else tf.stop_gradient(level)
+        leading = self._leading(scores, labels, span)
+        return raw.manyclass_softmax_stats(*leading, level, self.ignore_index)
+
+    def finish(self, parts: tf.Tensor, labels: tf.Tensor, num_classes: Any) -> RowLosses:
+        """The losses from the statistics of all parts, `[P, B, 5]`."""
+        no_scores = tf.zeros([tf.shape(labels)[0], 0], parts.dtype)
+        return self._losses(self._leading(no_scores, labels, span_of(0, 0, num_classes)), parts)
 
     def gradient(
-        self,
-        scores: tf.Tensor,
-        labels: tf.Tensor,
-        span: tf.Tensor,
-        slopes: tf.Tensor,
-        upstream: tf.Tensor,
+        self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor, slopes: list[tf.Tensor]
     ) -> tf.Tensor:
-        """The gradient for any part of the scores."""
-        inputs = self._leading(scores, labels, span)
-        return raw.manyclass_softmax_cross_entropy_grad(
-            *inputs, slopes, upstream, self.ignore_index
-        )
+        """The gradient for any part of the scores, given `slopes_of` the whole."""
+        leading = self._leading(scores, labels, span)
+        return raw.manyclass_softmax_cross_entropy_grad(*leading, *slopes, self.ignore_index)
+
+
+def check_labels(labels: tf.Tensor, num_classes: int, ignore_index: int) -> tf.Tensor:
+    """Raises for a label `[B]` out of range; where nothing can, it gives NaN there, and else 0."""
+    no_rivals = tf.zeros([1, tf.shape(labels)[0], STATS_SIZE])
+    return Softmax(ignore_index).finish(no_rivals, labels, num_classes).loss
+
+
+def slopes_of(stats: tf.Tensor, upstream: Any, scale: Any) -> list[tf.Tensor]:
+    """From the gradient of statistics: the slopes, and a 1 for each row that has any."""
+    _, for_sum, for_target, for_total, _ = tf.unstack(upstream, STATS_SIZE, -1)
+    slopes = [tf.stop_gradient(stats[..., SHIFT]), scale * for_sum, scale * for_total, for_target]
+    moves = tf.reduce_any(tf.not_equal(upstream, 0), -1)
+    return [tf.stack(slopes, -1), tf.cast(moves, stats.dtype)]
+
+
+@tf.RegisterGradient("Manyclass>SoftmaxStats")
+def _stats_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    upstream = tf.convert_to_tensor(upstream)
+    slopes = slopes_of(op.outputs[0], upstream, op.inputs[3][0])
+    ignore_index = op.get_attr("ignore_index")
+    gradient = raw.manyclass_softmax_cross_entropy_grad(*op.inputs[:4], *slopes, ignore_index)
+    return [gradient] + [None] * 4
 
 
 @tf.RegisterGradient("Manyclass>SoftmaxCrossEntropy")
 def _gradient(op: Any, upstream: Any, *_: Any) -> list[tf.Tensor | None]:
-    gradient = raw.manyclass_softmax_cross_entropy_grad(
-        *op.inputs[:4], op.outputs[3], upstream, op.get_attr("ignore_index")
-    )
-    return [gradient] + [None] * 5
+    # Tensors of the backward pass's own graph, which alone a second derivative can reach.
+    scores, labels, span, settings, parts, margins = map(tf.identity, op.inputs)
+    ignore_index, margin = op.get_attr("ignore_index"), op.get_attr("margin")
+    whole, scale, smoothing = parts.shape.rank == 1, settings[0], settings[1]
+
+    def loss_of(stats: tf.Tensor) -> tf.Tensor:
+        shift, total, target = (
+            tf.stop_gradient(stats[..., SHIFT]),
+            stats[..., SUM],
+            stats[..., TARGET],
+        )
+        if margin != b"none":
+            target = with_margins(target, tf.unstack(margins, 3, -1), margin == b"falling")
+        top = tf.stop_gradient(tf.maximum(shift, scale * target))
+        normalizer = tf.math.log(total * tf.exp(shift - top) + tf.exp(scale * target - top))
+        share = smoothing / tf.cast(span[2], smoothing.dtype)
+        return normalizer - (1 - smoothing + share) * scale * target - share * stats[..., TOTAL]
+
+    def slopes_from(source: tf.Tensor) -> tf.Tensor:
+        """The op's last output again. Only a second derivative comes here."""
+        if whole:
+            no_level = tf.zeros([0], settings.dtype)
+            stats = raw.manyclass_softmax_stats(
+                source, labels, span, settings, no_level, ignore_index
+            )
+        else:
+            stats = merged(source)
+        (first,) = derivatives(loss_of, [stats], tf.ones_like(stats[..., SUM]))
+        return slopes_of(stats, first, scale)[0]
+
+    source, upstream = scores if whole else parts, tf.convert_to_tensor(upstream)
+    slopes = with_gradient(op.outputs[3], [source], lambda g: derivatives(slopes_from, [source], g))
+    gradients: list[tf.Tensor | None] = [None] * 6
+    if scores.shape.rank is None or scores.shape[-1] != 0 or whole:
+        gradients[0] = raw.manyclass_softmax_cross_entropy_grad(
+            scores, labels, span, settings, slopes, upstream, ignore_index
+        )
+    if not whole:
+        shift, others, uniform, target = tf.unstack(slopes, 4, -1)
+        for_sums = others / scale * tf.exp(tf.stop_gradient(parts[..., SHIFT] - shift))
+        zeros = tf.zeros_like(for_sums)
+        each = tf.stack([zeros, for_sums, zeros + target, zeros + uniform / scale, zeros], -1)
+        gradients[4] = tf.math.multiply_no_nan(each, upstream[..., None])
+    return gradients
+
+
+@tf.RegisterGradient("Manyclass>SoftmaxCrossEntropyGrad")
+def _second_gradient(op: Any, upstream: Any) -> list[tf.Tensor | None]:
+    scores, labels, span, settings, slopes, factors = op.inputs
+    column = tf.concat([tf.shape(scores)[:-1], [1]], 0)
+    labels = tf.reshape(labels, column)
+    classes = span[0] + tf.cast(tf.range(tf.shape(scores)[-1]), tf.int64)
+    counts = tf.not_equal(labels, op.get_attr("ignore_index")) & in_range(labels, span[2])
+    own = counts & (classes < span[1]) & tf.equal(classes, labels)
+
+    def gradient(scores: tf.Tensor, slopes: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        shift, others, uniform, target = (tf.reshape(x, column) for x in tf.unstack(slopes, 4, -1))
+        scores, zero = tf.cast(scores, slopes.dtype), tf.zeros([], slopes.dtype)
+        rival = counts & (classes < span[1]) & ~own & ~(scores > settings[2])
+        powers = tf.exp(tf.where(rival, settings[0] * scores - tf.stop_gradient(shift), zero))
+        each = tf.where(rival, others * powers + uniform, tf.where(own, target, zero))
+        return each * tf.reshape(factors, column)
+
+    for_scores, for_slopes, for_factors = derivatives(gradient, [scores, slopes, factors], upstream)
+    return [for_scores, None, None, None, for_slopes, for_factors]

@@ -6,6 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ops._arguments import as_ids
+from tf_ops._devices import host_sees_values
+from tf_ops._gradients import with_gradient
+from tf_ops._pool_rows import bags_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,35 +17,41 @@ class TrueClasses:
 
     ids: tf.Tensor
     rows: tf.Tensor | None
-    num_rows: tf.Tensor
+    num_rows: tf.Tensor  # int32, which stays on the host.
     ignore_index: int
     counted: tf.Tensor  # `[B]`: false for a row that has labels, all of them ignored.
     weights: tf.Tensor | None = None  # `[B]`: what each row's loss will be multiplied by.
 
     @classmethod
-    def of(cls, labels: Any, num_classes: int, ignore_index: int) -> "TrueClasses":
-        """From labels `[B]`, `[B, T]`, ragged `[B, None]` or sparse `[B, C]`."""
+    def of(
+        cls, labels: Any, num_classes: int, ignore_index: int, num_rows: tf.Tensor | None = None
+    ) -> "TrueClasses":
+        """From labels `[B]`, `[B, T]`, ragged `[B, None]` or sparse `[B, C]`.
+
+        A sparse tensor's shape lies on the device, so `num_rows` spares the host a wait for it.
+        """
         if not isinstance(labels, tf.RaggedTensor | tf.SparseTensor):
             labels = as_ids("labels", labels)
         if labels.shape.rank not in (1, 2):
             raise ValueError(f"`labels` must have shape [B] or [B, T], got {labels.shape}.")
         if isinstance(labels, tf.RaggedTensor):
-            ids, splits = as_ids("labels", labels.values), tf.cast(labels.row_splits, tf.int64)
-            places = tf.range(tf.size(ids, tf.int64))
-            rows = tf.searchsorted(splits[1:], places, side="right", out_type=tf.int64)
-            num_rows, marked = tf.size(splits, tf.int64) - 1, tf.ones_like(ids, tf.bool)
+            ids = as_ids("labels", labels.values)
+            rows, num_rows = bags_of(labels.row_splits, ids), tf.size(labels.row_splits) - 1
+            marked = tf.ones_like(ids, tf.bool)
         elif isinstance(labels, tf.SparseTensor):
             if not labels.shape.is_compatible_with([None, num_classes]):
                 raise ValueError(
                     f"Sparse `labels` must have shape [B, {num_classes}], got {labels.shape}."
                 )
-            rows, ids = tf.unstack(labels.indices, 2, axis=1)
-            num_rows, marked = labels.dense_shape[0], tf.cast(labels.values, tf.bool)
+            if num_rows is None or host_sees_values():
+                num_rows = tf.cast(labels.dense_shape[0], tf.int32)
+            rows, ids = labels.indices[:, 0], labels.indices[:, 1]
+            marked = tf.cast(labels.values, tf.bool)
             ids = tf.where(marked, ids, tf.constant(ignore_index, tf.int64))
         else:
             ids = labels[:, None] if labels.shape.rank == 1 else labels
             counted = tf.reduce_any(tf.not_equal(ids, ignore_index), 1) | (tf.shape(ids)[1] == 0)
-            return cls(ids, None, tf.shape(ids, tf.int64)[0], ignore_index, counted)
+            return cls(ids, None, tf.shape(ids)[0], ignore_index, counted)
 
         def in_each_row(flags: tf.Tensor) -> tf.Tensor:
             return tf.math.unsorted_segment_sum(tf.cast(flags, tf.float32), rows, num_rows) > 0
@@ -64,14 +73,14 @@ class TrueClasses:
         """The same with one id to a line."""
         if self.ids.shape[1] == 1:
             return self
-        rows = tf.broadcast_to(tf.range(self.num_rows)[:, None], tf.shape(self.ids))
+        rows = tf.cast(tf.range(self.num_rows), tf.int64)[:, None] + tf.zeros_like(self.ids)
         return dataclasses.replace(
             self, ids=tf.reshape(self.ids, [-1, 1]), rows=tf.reshape(rows, [-1])
         )
 
     def spread(self, per_row: tf.Tensor) -> tf.Tensor:
         """Gives each line of `ids` its row's value."""
-        return per_row if self.rows is None else _take(per_row, self.rows)
+        return per_row if self.rows is None else take(per_row, self.rows)
 
     def collect(self, per_line: tf.Tensor) -> tf.Tensor:
         """Sums a value of each line of `ids` by rows."""
@@ -90,6 +99,14 @@ class TrueClasses:
         return negatives if negatives.shape[0] == 1 else self.spread(negatives)
 
 
-def _take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """`tf.gather` with a dense gradient, as a layer's activations should get."""
-    return tf.gather(tf.reshape(values, tf.shape(values)), rows)
+    if not values.dtype.is_floating:
+        return tf.gather(values, rows)
+
+    def gradient(upstream: Any) -> list[tf.Tensor]:
+        return [
+            tf.math.unsorted_segment_sum(tf.convert_to_tensor(upstream), rows, tf.shape(values)[0])
+        ]
+
+    return with_gradient(tf.gather(tf.stop_gradient(values), rows), [values], gradient)

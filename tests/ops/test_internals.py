@@ -7,7 +7,7 @@ import tensorflow as tf
 from op_support import assert_equal, every_mode, in_mode, traced
 
 from tf_ops import _internals
-from tf_ops._gather_rows import Table
+from tf_ops._gather_rows import RowSource
 
 
 def test_every_function_has_a_test_here():
@@ -69,7 +69,7 @@ def test_declare_read_only():
     table = tf.Variable(tf.zeros([2, 3]))
 
     def two_reads():
-        return [Table.of(table).gather(tf.constant([row], tf.int64)) for row in (0, 1)]
+        return [RowSource.of(table).gather(tf.constant([row], tf.int64)) for row in (0, 1)]
 
     operations = traced(two_reads).graph.get_operations()
     reads = [op for op in operations if op.type == "Manyclass>GatherRows"]

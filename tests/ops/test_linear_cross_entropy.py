@@ -1,3 +1,4 @@
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -20,9 +21,9 @@ from op_support import (
 )
 
 from tf_ops import _chunked_softmax, linear_cross_entropy
-from tf_ops._chunked_softmax import Shard, chunked_losses
+from tf_ops._chunked_softmax import chunked_stats
 from tf_ops._fused_softmax import linear_losses
-from tf_ops._gather_rows import Table
+from tf_ops._gather_rows import RowSource
 from tf_ops._library import raw
 from tf_ops._scores import Scores
 from tf_ops._softmax import Softmax
@@ -35,6 +36,7 @@ LABELS = np.array([0, CLASSES - 1, -100, 14, 14])
 def small_chunks(monkeypatch):
     """Makes four chunks of CLASSES, the last of them short."""
     monkeypatch.setattr(_chunked_softmax, "TILE_ELEMENTS", 1)
+    monkeypatch.setattr(_chunked_softmax, "GPU_TILE_ELEMENTS", 1)
     monkeypatch.setattr(_chunked_softmax, "LEAST_CHUNK", 16)
 
 
@@ -131,7 +133,7 @@ def test_a_table_that_also_makes_the_inputs(rng, mode):
     (_, w, _), words = problem(rng), tf.constant([3, 3, 0, 52, 7], tf.int64)
 
     def tied(w):
-        return loss_for(LABELS)(Table.of(w).gather(words), w)
+        return loss_for(LABELS)(RowSource.of(w).gather(words), w)
 
     _, gradient = with_gradients(tied, [tf.Variable(w)], mode=mode)
     _, for_inputs, expected, _ = reference((w[words], w, 0), LABELS, np.ones(5))
@@ -245,11 +247,12 @@ def test_no_tensor_holds_all_the_logits(rng):
 def test_normalised_sub_centers_with_a_margin(rng, mode):
     x, table = rng.normal(0, 0.3, (5, 6)), rng.normal(size=(CLASSES, 3, 6))
     labels, upstream = tf.constant(LABELS), rng.normal(size=5)
-    softmax = Softmax(-100, scale=8.0, margin="falling", margins=(1.0, 0.5, 0.0))
+    softmax = Softmax(-100, scale=8.0, margins=(1.0, 0.5, 0.0))
 
     def chunked(x, w):
-        scores = Scores([x], [Table.of(w)], normalize=True)
-        return chunked_losses(scores, labels, softmax, Shard.whole(CLASSES)).loss
+        scores = Scores([x], [RowSource.of(w)], normalize=True)
+        stats = chunked_stats(scores, labels, softmax, (0, CLASSES, CLASSES))
+        return softmax.finish(stats[None], labels, CLASSES).loss
 
     def dense(x, w):
         cosines = tf.einsum("bd,ckd->bck", x, tf.math.l2_normalize(w, -1))
@@ -264,9 +267,8 @@ def test_counts_the_classes_ahead_of_the_label(rng, mode):
     (x, w, b), labels = problem(rng, rows=40), rng.integers(0, CLASSES, 40)
 
     def ahead(x, w, b):
-        scores = Scores([x], [Table.of(w)], Table.of(b))
-        shard = Shard.whole(CLASSES)
-        return chunked_losses(scores, tf.constant(labels), Softmax(-100), shard).ahead
+        scores = Scores([x], [RowSource.of(w)], RowSource.of(b))
+        return linear_losses(scores, tf.constant(labels), Softmax(-100), ranked=True).rank
 
     places = np.argsort(np.argsort(-(x @ w.T + b)))[np.arange(40), labels]
     assert_equal(in_mode(mode, ahead)(*map(tf.constant, (x, w, b))), places)
@@ -292,8 +294,33 @@ def test_foreseen_weights_spare_a_second_run(cpu_only, rng, monkeypatch, weighte
     weights = tensor(rng.uniform(size=5) if weighted else np.ones(5), tf.float32)
     with tf.GradientTape() as tape:
         tape.watch([x, w])
-        given = Scores([x], [Table.of(w)]), tf.constant(LABELS), Softmax(-100)
+        given = Scores([x], [RowSource.of(w)]), tf.constant(LABELS), Softmax(-100)
         loss = tf.reduce_mean(weights * linear_losses(*given, weights if foreseen else None).loss)
     expected = reference((x, w, 0), LABELS, array(weights) / 5)[1:3]
     assert_all_close(tape.gradient(loss, [x, w]), expected, tf.float32)
     assert kernel.call_count == runs
+
+
+@pytest.mark.parametrize("under_tape", [False, True])
+def test_equal_rows_of_the_table_tie_however_their_products_round(rng, under_tape):
+    x, row = (tensor(rng.normal(size=(n, 131)), tf.float32) for n in (40, 1))
+    labels = rng.integers(0, CLASSES, 40)
+    with tf.GradientTape() if under_tape else contextlib.nullcontext():
+        scores = Scores([x], [RowSource.of(tf.tile(row, [CLASSES, 1]))])
+        assert_equal(
+            linear_losses(scores, tf.constant(labels), Softmax(-100), ranked=True).rank, labels
+        )
+
+
+@pytest.mark.parametrize(("gpus", "chunk"), [([], 2**22 // 64), (["GPU:0"], 2**26 // 64)])
+def test_chunks_are_sized_by_device(monkeypatch, gpus, chunk):
+    monkeypatch.undo()
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)
+    scores = Scores([tf.zeros([64, 1])], [RowSource.of(tf.zeros([1, 1]))])
+
+    def sizes(count):
+        step = lambda state, start, ids: [state[0] + 1, tf.size(ids)]  # noqa: E731
+        return _chunked_softmax.fold_chunks(scores, count, step, [tf.constant(0)] * 2)
+
+    assert_equal(sizes(3 * chunk), [3, chunk])
+    assert_equal(sizes(3 * chunk + 1), [4, 3 * chunk // 4 + 1])

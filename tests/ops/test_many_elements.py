@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_ops
-from tf_ops._gather_rows import Table
+from tf_ops._gather_rows import RowSource
 from tf_ops._update_rows import update_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.large]
@@ -20,14 +20,14 @@ def last_row():
 def matrix():
     """Equal rows, and then `last_row()`."""
     two = tf.concat([tf.fill([1, WIDTH], tf.constant(0.5, tf.float16)), last_row()], 0)
-    return Table.of(two).gather(tf.range(ROWS, dtype=tf.int64) // (ROWS - 1))
+    return RowSource.of(two).gather(tf.range(ROWS, dtype=tf.int64) // (ROWS - 1))
 
 
 def with_gradient(function, x, *arguments):
     with tf.GradientTape() as tape:
         tape.watch(x)
         y = function(x, *arguments)
-    gradient = Table.of(tape.gradient(y, x)).gather(tf.constant([x.shape[0] - 1], tf.int64))
+    gradient = RowSource.of(tape.gradient(y, x)).gather(tf.constant([x.shape[0] - 1], tf.int64))
     return y[-1].numpy(), gradient.numpy()
 
 
@@ -61,5 +61,5 @@ def test_a_table_is_scored_and_updated_at_its_last_row():
     loss = tf_ops.nce_loss(row / 1024, table, last, last[None], activation="exp")
     odds = z + np.log(ROWS)
     np.testing.assert_allclose(loss, np.logaddexp(0, odds) + np.logaddexp(0, -odds), 1e-4)
-    update_rows(table, last, row, "sgd", rate=0.5)
-    np.testing.assert_array_equal(Table.of(table).gather(last), row / 2)
+    update_rows(table, tf.IndexedSlices(row, last), "sgd", rate=0.5)
+    np.testing.assert_array_equal(RowSource.of(table).gather(last), row / 2)

@@ -14,7 +14,7 @@ from op_support import (
 )
 
 from tf_ops import margin_cross_entropy, softmax_cross_entropy
-from tf_ops._softmax import Softmax
+from tf_ops._library import raw
 
 MARGINS = {
     "arcface": {},
@@ -99,7 +99,8 @@ def test_each_row_may_have_its_own_plain_cosine_margin(rng):
     cosines, labels = np.stack([np.cos(angles), [0.1, 0.2]], 1), tf.zeros([2], tf.int64)
 
     def loss_of(x):
-        return Softmax(-100, margin="cosine", margins=margins).losses(x, labels).loss
+        leading = x, labels, [0, 2, 2], np.array([1, 0, np.inf]), np.zeros(0)
+        return raw.manyclass_softmax_cross_entropy(*leading, margins, margin="cosine")[0]
 
     logits = np.stack([np.cos([-0.2, 3.4]) - [0.1, 0.3], [0.1, 0.2]], 1)
     assert_close(loss_of(tf.constant(cosines)), softmax_cross_entropy(logits, labels))

@@ -19,6 +19,7 @@ from op_support import (
 )
 
 from tf_ops import NoiseDistribution, nce_loss
+from tf_ops._arguments import IMPOSSIBLE
 from tf_ops._nce_loss import nce_rows
 from tf_ops._scores import checked_scores
 from tf_ops._true_classes import TrueClasses
@@ -124,7 +125,7 @@ def test_every_label_form(rng, mode, form, negatives):
 
     actual = in_mode(mode, function)(x, tf.Variable(w), tf.Variable(b), form(TRUE), negatives)
     assert_all_close(actual, reference((x, w, b), TRUE, negatives, upstream))
-    assert [type(gradient) for gradient in actual[2:]] == [tf.IndexedSlices] * 2
+    assert [isinstance(gradient, tf.IndexedSlices) for gradient in actual[2:]] == [True] * 2
 
 
 @every_form
@@ -322,10 +323,10 @@ def test_removed_hits_and_reported_scores(rng, mode, form, negatives):
     rows = in_mode(mode, rows_of)(tf.constant(x))
     z, each, expected = x @ w.T + b, np.broadcast_to(negatives, (4, 3)), 3 / CLASSES
     hits = [np.isin(ids, true) for ids, true in zip(each, TRUE, strict=True)]
-    others = np.where(hits, -np.inf, np.take_along_axis(z, each, 1))
+    others = np.where(hits, IMPOSSIBLE, np.take_along_axis(z, each, 1))
     true_costs = [np.log1p(expected / np.exp(z[row, ids])).sum() for row, ids in enumerate(TRUE)]
     assert np.any(hits)
-    assert_close(rows.negative_scores, others)
+    np.testing.assert_allclose(rows.negative_scores, others, 1e-11)
     assert_close(rows.loss, true_costs + np.log1p(np.exp(others) / expected).sum(1))
 
 
@@ -374,7 +375,7 @@ def test_a_traced_update_takes_the_gradient_as_its_two_factors(rng, jit_compile)
         with tf.GradientTape() as tape:
             loss = nce_loss(x, table, [1, -100, 4], [[2, 2], [0, 3], [1, 8]])
         gradient = tape.gradient(loss, table)
-        update_rows(table, gradient.indices, gradient.values, "sgd", rate=0.5)
+        update_rows(table, gradient, "sgd", rate=0.5)
         return tf.convert_to_tensor(gradient)
 
     table = tf.Variable(start)

@@ -12,6 +12,7 @@ from op_support import (
 )
 
 from tf_ops import NoiseDistribution
+from tf_ops.parts import draw, noise_of
 
 TABLES = {"uniform": "uniform", "tabulated": [3, 0, 1, 4, 1, 5, 9]}
 every_table = pytest.mark.parametrize("weights", TABLES.values(), ids=TABLES)
@@ -223,7 +224,7 @@ def test_prob_outside_the_classes(cpu_only, weights):
 def test_tables_held_in_variables(mode):
     first, second = NoiseDistribution(3, [1, 0, 3]), NoiseDistribution(3, [0, 1, 0])
     probs, alias = tf.Variable(first._probs), tf.Variable(first._alias)
-    noise = NoiseDistribution._of_tables(probs, alias)
+    noise = noise_of(probs, alias)
     run = in_mode(mode, lambda: (noise.sample([40], seed=2), noise.prob([2])))
     assert_equal(run()[0], first.sample([40], seed=2))
     probs.assign(second._probs)
@@ -236,4 +237,4 @@ def test_tables_held_in_variables(mode):
 def test_a_draw_depends_on_its_position_alone(weights):
     noise, seed = NoiseDistribution(7, weights), tf.constant([8, 9], tf.int64)
     positions = tf.constant([[99, 3], [50, 99]], tf.int64)
-    assert_equal(noise._draw(positions, seed), noise.sample([100], seed).numpy()[positions])
+    assert_equal(draw(noise, positions, seed), noise.sample([100], seed).numpy()[positions])

@@ -19,8 +19,9 @@ from op_support import (
     with_gradients,
 )
 
-from tf_ops._gather_rows import Table, add_rows
-from tf_ops._update_rows import sum_rows, update_rows
+from tf_ops._gather_rows import RowSource, add_rows
+from tf_ops._sparse_gradients import sum_rows
+from tf_ops._update_rows import update_rows
 
 SLOTS = {
     "assign": 0,
@@ -63,7 +64,7 @@ def test_gather_and_its_sparse_gradient(rng, mode, holder, shape, ids):
     table, ids = rng.normal(size=shape), np.array(ids, np.int64)
     upstream = rng.normal(size=table[ids].shape)
     rows, gradient = with_gradients(
-        lambda w: Table.of(w).gather(ids_of(ids)), [holder(table)], upstream, mode
+        lambda w: RowSource.of(w).gather(ids_of(ids)), [holder(table)], upstream, mode
     )
     assert_equal(rows, table[ids])
     assert isinstance(gradient, tf.IndexedSlices)
@@ -87,7 +88,7 @@ def test_normalised_rows(rng, mode, stored, dtype):
     table, ids = tf.Variable(tensor(rng.normal(size=(6, 2, 37)), stored)), ids_of([5, 0, 5])
     upstream = rng.normal(size=(3, 2, 37))
     rows, gradient = with_gradients(
-        lambda w: Table.of(w).gather(ids, dtype, normalize=True), [table], upstream, mode
+        lambda w: RowSource.of(w).gather(ids, dtype, normalize=True), [table], upstream, mode
     )
     expected = with_gradients(
         lambda w: tf.math.l2_normalize(tf.gather(w, ids), -1), [array(table)], upstream
@@ -100,7 +101,7 @@ def test_normalised_rows(rng, mode, stored, dtype):
 
 def test_finite_differences_of_normalised_rows(simd, rng):
     assert_finite_differences(
-        lambda w: Table.of(w).gather(ids_of([2, 0, 2]), normalize=True),
+        lambda w: RowSource.of(w).gather(ids_of([2, 0, 2]), normalize=True),
         [rng.normal(size=(4, 21))],
         rng,
     )
@@ -109,7 +110,7 @@ def test_finite_differences_of_normalised_rows(simd, rng):
 @every_float
 def test_a_zero_row_stays_finite(dtype):
     rows, gradient = with_gradients(
-        lambda w: Table.of(w).gather(ids_of([0]), normalize=True), [tf.zeros([1, 4], dtype)]
+        lambda w: RowSource.of(w).gather(ids_of([0]), normalize=True), [tf.zeros([1, 4], dtype)]
     )
     assert_equal(rows, np.zeros((1, 4)))
     assert np.isfinite(array(gradient)).all()
@@ -118,7 +119,7 @@ def test_a_zero_row_stays_finite(dtype):
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_a_tape_outside_the_function_gets_the_gradient(rng, mode):
     table = tf.Variable(rng.normal(size=(5, 3)))
-    gather = in_mode(mode, lambda ids: Table.of(table).gather(ids))
+    gather = in_mode(mode, lambda ids: RowSource.of(table).gather(ids))
     with tf.GradientTape() as tape:
         rows = gather(ids_of([4, 1, 4]))
     assert_equal(tape.gradient(rows, table), scattered((5, 3), [4, 1, 4], np.ones((3, 3))))
@@ -127,7 +128,7 @@ def test_a_tape_outside_the_function_gets_the_gradient(rng, mode):
 def test_gather_with_unknown_shapes(rng):
     table, ids = rng.normal(size=(5, 3)), np.array([[4, 1], [0, 4]])
     function = traced(
-        lambda w, ids: with_gradients(lambda w: Table.of(w).gather(ids), [w]),
+        lambda w, ids: with_gradients(lambda w: RowSource.of(w).gather(ids), [w]),
         tf.TensorSpec([None, None], tf.float64),
         tf.TensorSpec(None, tf.int64),
     )
@@ -139,7 +140,7 @@ def test_gather_with_unknown_shapes(rng):
 @pytest.mark.parametrize("bad", [-1, 5, 2**62])
 def test_an_id_outside_the_table(cpu_only, bad):
     def gather(ids):
-        return Table.of(tf.ones([5, 2])).gather(ids)
+        return RowSource.of(tf.ones([5, 2])).gather(ids)
 
     with pytest.raises(BAD_INPUT, match=rf"`ids` must be in \[0, 5\), got {bad}"):
         gather(ids_of([0, bad]))
@@ -174,9 +175,9 @@ def check_update(rng, rule, dtype, mode, width):
     values = tensor(rng.normal(size=(5, width)), dtype)
     before = [array(x) for x in (table, *slots)]
 
-    in_mode(mode, lambda ids, x: update_rows(table, ids, x, rule, slots, **SETTINGS))(
-        tf.constant(ids), values
-    )
+    in_mode(
+        mode, lambda ids, x: update_rows(table, tf.IndexedSlices(x, ids), rule, slots, **SETTINGS)
+    )(tf.constant(ids), values)
     summed = scattered((9, width), ids, values)[touched]
     weights, states = stepped(rule, before[0][touched], summed, [x[touched] for x in before[1:]])
     for variable, old, new in zip((table, *slots), before, (weights, *states), strict=True):
@@ -203,9 +204,9 @@ def test_update_leaves_an_earlier_read_as_it_was(mode):
     table = tf.Variable(start)
 
     def step():
-        read, rows = table.read_value(), Table.of(table).gather(ids_of([1]))
-        update_rows(table, [1], tf.ones([1, 2]), "sgd", rate=1.0)
-        return read, rows, Table.of(table).gather(ids_of([1]))
+        read, rows = table.read_value(), RowSource.of(table).gather(ids_of([1]))
+        update_rows(table, tf.IndexedSlices(tf.ones([1, 2]), [1]), "sgd", rate=1.0)
+        return read, rows, RowSource.of(table).gather(ids_of([1]))
 
     read, rows_before, rows_after = in_mode(mode, step)()
     assert_equal(start, np.ones((3, 2)))
@@ -217,9 +218,9 @@ def test_update_leaves_an_earlier_read_as_it_was(mode):
 def training_step(table, velocity):
     def step(ids):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(Table.of(table).gather(ids, normalize=True)[:, 0])
+            loss = tf.reduce_sum(RowSource.of(table).gather(ids, normalize=True)[:, 0])
         gradient = tape.gradient(loss, table)
-        update_rows(table, gradient.indices, gradient.values, "momentum", [velocity], rate=0.1)
+        update_rows(table, gradient, "momentum", [velocity], rate=0.1)
         return loss
 
     return step
@@ -252,7 +253,10 @@ def test_xla_never_copies_the_table():
 @every_mode
 def test_update_with_no_rows_or_only_padding(mode):
     table = tf.Variable(tf.ones([3, 2]))
-    update = in_mode(mode, lambda ids, x: update_rows(table, ids, x, "sgd", rate=1.0, shrink=0.5))
+    update = in_mode(
+        mode,
+        lambda ids, x: update_rows(table, tf.IndexedSlices(x, ids), "sgd", rate=1.0, shrink=0.5),
+    )
     update(ids_of([]), tf.zeros([0, 2]))
     update(ids_of([-1]), tf.ones([1, 2]))
     assert_equal(table, np.ones((3, 2)))
@@ -262,7 +266,7 @@ def test_update_outside_the_table(cpu_only):
     table = tf.Variable(tf.ones([3, 2]))
 
     def update(ids):
-        update_rows(table, ids, tf.ones([2, 2]), "sgd", rate=1.0)
+        update_rows(table, tf.IndexedSlices(tf.ones([2, 2]), ids), "sgd", rate=1.0)
 
     with pytest.raises(BAD_INPUT, match=r"`ids` must be in \[0, 3\).*got 3"):
         update(ids_of([0, 3]))
@@ -281,7 +285,9 @@ def test_update_refuses_slots_that_do_not_fit(mode):
         "must be different variables": [table],
     }
     for message, slots in cases.items():
-        update = in_mode(mode, lambda x, s=slots: update_rows(table, [0], x, "momentum", s))
+        update = in_mode(
+            mode, lambda x, s=slots: update_rows(table, tf.IndexedSlices(x, [0]), "momentum", s)
+        )
         with pytest.raises(BAD_INPUT, match=message):
             update(tf.ones([1, 2]))
 

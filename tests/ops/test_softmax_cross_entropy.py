@@ -130,26 +130,28 @@ def test_parts_of_a_row_add_up_to_the_whole(simd, rng):
     own = tf.constant(scores[np.arange(4), [0, 49, 20, 0]])
     bounds = [(0, 20), (20, 20), (20, 50)]
     tiles = [np.pad(scores[:, a:b], [(0, 0), (0, 3)], constant_values=np.nan) for a, b in bounds]
-    parts = [(tf.constant(x), span_of(*at, 50)) for x, at in zip(tiles, bounds, strict=True)]
-    stats = tf.stack([softmax.stats(tile, labels, span, own) for tile, span in parts])
+
+    def loss_of(*tiles):
+        spans = [span_of(*at, 50) for at in bounds]
+        stats = [softmax.stats(x, labels, span, own) for x, span in zip(tiles, spans, strict=True)]
+        return softmax.finish(tf.stack(stats), labels, 50).loss
+
     loss, gradient = softmax_reference(3 * scores, smoothed_targets(labels, 50, 0.1), 3 * upstream)
-    for (tile, span), (a, b) in zip(parts, bounds, strict=True):
-        actual = with_gradients(
-            lambda x, span=span: softmax.losses(x, labels, span, stats).loss, [tile], upstream
-        )
-        assert_close(actual[0], loss)
-        assert_close(actual[1], np.pad(gradient[:, a:b], [(0, 0), (0, 3)]))
+    actual, *gradients = with_gradients(loss_of, tiles, upstream)
+    assert_close(actual, loss)
+    for found, (a, b) in zip(gradients, bounds, strict=True):
+        assert_close(found, np.pad(gradient[:, a:b], [(0, 0), (0, 3)]))
 
 
 def test_counts_the_classes_ahead_with_ties_to_the_lowest(simd, rng):
     scores, labels = rng.integers(0, 9, (6, 2100)).astype(np.float32), rng.integers(0, 2100, 6)
     places = np.argsort(np.argsort(-scores, kind="stable"))[np.arange(6), labels]
-    assert_equal(Softmax(-100).losses(tf.constant(scores), tf.constant(labels)).ahead, places)
+    assert_equal(Softmax(-100).losses(tf.constant(scores), tf.constant(labels)).rank, places)
 
 
 def test_the_plain_loss_has_no_margin_or_smoothing(rng):
     scores, labels = tf.constant(rng.uniform(-1, 1, (3, 9))), tf.constant([0, 8, 3], tf.int64)
-    softmax = Softmax(-100, scale=4.0, smoothing=0.1, margin="falling", margins=(1, 0.5, 0.1))
+    softmax = Softmax(-100, scale=4.0, smoothing=0.1, margins=(1, 0.5, 0.1))
     expected = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, 4 * scores)
     assert_close(softmax.losses(scores, labels).plain_loss, expected)
 

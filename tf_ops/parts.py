@@ -1,0 +1,44 @@
+"""All that `keras_layers` builds on beside the public functions. It is not public itself."""
+
+from tf_ops._arguments import (
+    HOST,
+    IMPOSSIBLE,
+    LARGEST_SETTING,
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    as_int64,
+    as_positive,
+    as_tensor,
+    as_wide,
+    in_range,
+    product_of,
+    sum_along,
+    wide,
+    with_shape,
+)
+from tf_ops._chunked_softmax import chunked_stats, fold_chunks
+from tf_ops._class_center_sample import REMAPPED_IGNORED, padded_sample
+from tf_ops._cross_entropy import soft_cross_entropy, with_dense_axis
+from tf_ops._devices import checked, has_gpu, host_sees_values
+from tf_ops._fused_softmax import linear_losses
+from tf_ops._gather_rows import RowSource, check_ids, filled_table
+from tf_ops._gradients import with_gradient
+from tf_ops._internals import in_saving, in_xla, local_variable
+from tf_ops._margins import as_margins, with_margins
+from tf_ops._nce_loss import ACTIVATIONS, NceCosts, nce_rows
+from tf_ops._noise_sample import draw, log_expected_count, noise_of, tables_of
+from tf_ops._pool_rows import bags_of, pool_rows
+from tf_ops._scores import Scores, norms_of, rows_or_zeros, unit_vectors
+from tf_ops._softmax import TARGET, RowLosses, Softmax, check_labels, merged, span_of
+from tf_ops._sparse_gradients import (
+    OuterSlices,
+    floats_of,
+    is_finite,
+    scaled,
+    squared_norm,
+    sum_rows,
+)
+from tf_ops._true_classes import TrueClasses, take
+from tf_ops._update_rows import update_rows
