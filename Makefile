@@ -9,7 +9,7 @@ CUDAARCHS ?= 75
 
 BUILD := build/cmake
 PYTEST := .venv/bin/python -m pytest -n $(JOBS) --maxprocesses=4 --dist=worksteal
-EMULATED_TESTS := tests/ops $(wildcard tests/keras/test_xla.py)
+EMULATED_TESTS := tests/ops tests/keras/training/test_xla.py tests/keras/tables/test_embedding.py
 NATIVE_SOURCES = $(shell find cc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CMAKE_OPTIONS := -DMANYCLASS_CUDA=$(MANYCLASS_CUDA) -DMANYCLASS_WERROR=$(MANYCLASS_WERROR) \
   -DMANYCLASS_EMULATE_CUDA=ON "-DCMAKE_CUDA_ARCHITECTURES=$(CUDAARCHS)"

@@ -60,6 +60,7 @@ def make_model(args: argparse.Namespace, frequencies: np.ndarray) -> keras.Model
     common = {"tie_to": embedding, "ignore_index": 0, "embedding_dim": args.dim}
     if args.head == "linear":
         head = keras_layers.LinearSoftmax(classes, **common)
+        head.bias.assign(np.log(frequencies))  # The unigram model, where the other two start.
     elif args.head == "sampled":
         head = keras_layers.SampledSoftmax(classes, args.samples, noise=frequencies, **common)
     else:
@@ -71,8 +72,6 @@ def make_model(args: argparse.Namespace, frequencies: np.ndarray) -> keras.Model
             shared_negatives=True,
             **common,
         )
-    # Training starts from the unigram model. That is normalised, which NCE assumes of its scores.
-    head.bias.assign(np.log(frequencies))
 
     model = keras_layers.EmbeddingModel(backbone, head)
     rate = keras.optimizers.schedules.CosineDecay(0.01, args.steps)

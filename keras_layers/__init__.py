@@ -1,31 +1,36 @@
 """Keras 3 layers, losses, optimizers and a model for training with very many classes."""
 
-from keras_layers._cosine_dense import CosineDense
-from keras_layers._kth_value import KthValue
-from keras_layers._linear_softmax import LinearSoftmax
-from keras_layers._losses import CrossEntropy, HeadLoss, MarginCrossEntropy
-from keras_layers._model import EmbeddingModel
-from keras_layers._nce import NCE
-from keras_layers._optimizers import LazyAdagrad, LazyAdam, LazySGD
-from keras_layers._partial_fc import PartialFC
-from keras_layers._sampled_softmax import SampledSoftmax
-from keras_layers._sampler import PartialFCSampler
-from keras_layers._verification import Verification
+from keras_layers.heads import NCE, Head, LinearSoftmax, PartialFC, PartialFCSampler, SampledSoftmax
+from keras_layers.losses import (
+    CosineDense,
+    CrossEntropy,
+    HeadLoss,
+    KthValue,
+    Margin,
+    MarginCrossEntropy,
+)
+from keras_layers.optimizers import LazyAdagrad, LazyAdam, LazySGD
+from keras_layers.tables import Embedding, Table
+from keras_layers.training import EmbeddingModel, Verification
 
 __all__ = [
-    "NCE",
     "CosineDense",
     "CrossEntropy",
+    "Embedding",
     "EmbeddingModel",
+    "Head",
     "HeadLoss",
     "KthValue",
     "LazyAdagrad",
     "LazyAdam",
     "LazySGD",
     "LinearSoftmax",
+    "Margin",
     "MarginCrossEntropy",
+    "NCE",
     "PartialFC",
     "PartialFCSampler",
     "SampledSoftmax",
+    "Table",
     "Verification",
 ]

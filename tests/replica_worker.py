@@ -2,7 +2,7 @@
 
 python replica_worker.py FOLDER kill|finish [INDEX ADDRESS...]
 
-Without addresses it has three logical devices and TensorFlow's default collectives.
+Without addresses it has three logical devices, out of order, and TensorFlow's default collectives.
 """
 
 import json
@@ -26,7 +26,7 @@ def make_strategy(index, addresses):
         return tf.distribute.MultiWorkerMirroredStrategy()
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
-    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU"))
+    return tf.distribute.MirroredStrategy(["CPU:2", "CPU:0", "CPU:1"])
 
 
 def kill_in_the_second_epoch(model, folder, index, workers):
@@ -52,7 +52,8 @@ def main(folder, mode, index="0", *addresses):
     strategy = make_strategy(int(index), addresses)
     import replica_support as support  # No op may run before the strategy is made.
 
-    from keras_layers import SampledSoftmax, _table
+    from keras_layers import SampledSoftmax
+    from keras_layers.tables import _table
 
     own, parts = Path(folder, index), support.batches()
     with strategy.scope():

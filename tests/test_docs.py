@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import types
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -76,21 +77,28 @@ def documented_signatures():
 
 
 def true_signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(bare))
+    """As it is written, without the arguments that `help` adds from a base class."""
+    written = types.FunctionType(
+        function.__code__, {}, None, function.__defaults__, function.__closure__
+    )
+    written.__kwdefaults__ = function.__kwdefaults__
+    parameters = inspect.signature(written).parameters.values()
+    return str(inspect.Signature([p for p in parameters if p.name != "self"]))
 
 
 def public_methods():
     """Those that a class adds to its Keras base, and `compile`, which takes other arguments."""
     methods = {"EmbeddingModel.compile": keras_layers.EmbeddingModel.compile}
-    head = keras_layers.LinearSoftmax.__base__
-    for owner in (tf_ops.NoiseDistribution, keras_layers.EmbeddingModel, head):
-        for name, member in vars(owner).items():
-            if inspect.isfunction(member) and name[0] != "_" and not hasattr(owner.__base__, name):
-                methods[f"{owner.__name__}.{name}"] = member
-    rate = keras_layers.Verification.true_accept_rate
-    return {**methods, "Head": head.__init__, "Verification.true_accept_rate": rate}
+    for name, stock in [
+        ("NoiseDistribution", object),
+        ("Table", keras.Variable),
+        ("Head", keras.Layer),
+        ("EmbeddingModel", keras.Model),
+    ]:
+        for method, function in inspect.getmembers(PUBLIC[name], inspect.isfunction):
+            if method[0] != "_" and not hasattr(stock, method):
+                methods[f"{name}.{method}"] = function
+    return {**methods, "Verification.true_accept_rate": keras_layers.Verification.true_accept_rate}
 
 
 def test_the_reference_gives_every_public_name_with_its_signature():
@@ -98,7 +106,6 @@ def test_the_reference_gives_every_public_name_with_its_signature():
         name: true_signature(value.__init__ if inspect.isclass(value) else value)
         for name, value in {**PUBLIC, **public_methods()}.items()
     }
-    true["Head"] = true["Head"].replace("num_classes, use_bias", "...")
     true["LazyAdam"] = "(*args, **kwargs)"  # It has Keras' own constructor.
     assert keras_layers.LazyAdam.__init__ is keras.optimizers.Adam.__init__
     assert documented_signatures() == true

@@ -1,7 +1,8 @@
 """Records what later releases must keep: saved models with their outputs, and signatures.
 
 Run it after adding a model here, or a public name or argument. It never rewrites a saved model,
-since the old file is the point.
+since the old file is the point. Those of format 1 lie in `saved/` itself. Where a release's result
+was wrong, as `SampledSoftmax`'s was, the outputs are that release's with the one correction.
 """
 
 import inspect
@@ -19,6 +20,7 @@ from keras_layers import (
     NCE,
     CosineDense,
     CrossEntropy,
+    Embedding,
     EmbeddingModel,
     HeadLoss,
     KthValue,
@@ -26,6 +28,7 @@ from keras_layers import (
     LazyAdam,
     LazySGD,
     LinearSoftmax,
+    Margin,
     MarginCrossEntropy,
     PartialFC,
     SampledSoftmax,
@@ -37,10 +40,10 @@ CLASSES = 12
 X, Y = np.array([[1, 2], [3, 3], [11, 0], [5, 7]]), np.array([4, -100, 9, 0])
 
 
-def embedding_model(make_head, optimizer, **options):
-    embedding = layers.Embedding(CLASSES, 3, "he_normal")
-    inputs = keras.Input([2], dtype="int64")
-    backbone = keras.Sequential([inputs, embedding, layers.GlobalAveragePooling1D()])
+def embedding_model(make_head, optimizer, pooled=None, **options):
+    embedding = pooled or layers.Embedding(CLASSES, 3, "he_normal")
+    pooling = [] if pooled else [layers.GlobalAveragePooling1D()]
+    backbone = keras.Sequential([keras.Input([2], dtype="int64"), embedding, *pooling])
     model = EmbeddingModel(backbone, make_head(embedding))
     model.compile(optimizer, jit_compile=False, **options)
     return model
@@ -54,6 +57,24 @@ def functional():
     model = keras.Model([ids, labels], outputs)
     model.compile(LazySGD(0.1, 0.9), losses, jit_compile=False)
     return model
+
+
+@keras.saving.register_keras_serializable("compatibility")
+class Hinge(keras_layers.Head):
+    def __init__(self, num_classes, draws, **kwargs):
+        super().__init__(num_classes, **kwargs)
+        self.draws = draws
+
+    def negatives(self, labels, seed):
+        return tf_ops.NoiseDistribution(self.num_classes).sample([self.draws], seed)
+
+    def sampled_loss(self, true_scores, negative_scores, labels, negatives):
+        return keras.ops.mean(keras.ops.relu(1 + negative_scores - true_scores[:, None]), 1)
+
+
+def without_some_decay(optimizer):
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
 
 
 MODELS = {
@@ -78,6 +99,22 @@ MODELS = {
         lambda _: LinearSoftmax(CLASSES, label_smoothing=0.1), LazyAdam(0.05, epsilon=1e-3)
     ),
     "functional": functional,
+    "accumulating": lambda: embedding_model(
+        lambda _: LinearSoftmax(CLASSES), optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=2)
+    ),
+    "format_2/head": lambda: embedding_model(
+        lambda embedding: Hinge(CLASSES, 4, tie_to=embedding),
+        without_some_decay(
+            optimizers.AdamW(0.05, 0.5, epsilon=1e-3, gradient_accumulation_steps=2)
+        ),
+        Embedding(CLASSES, 3, combiner="sqrtn", mask_zero=True, sharded=True),
+    ),
+    "format_2/margin": lambda: embedding_model(
+        lambda _: PartialFC(CLASSES, 0.5, margin=Margin(1.1, 0.2, 0.1), scale=4), LazySGD(0.1, 0.9)
+    ),
+    "format_2/bias": lambda: embedding_model(
+        lambda _: NCE(CLASSES, 3, bias_initializer="ones", sharded=True), LazyAdagrad(0.1)
+    ),
 }
 
 
@@ -121,18 +158,14 @@ def members(public):
 
 
 def parameters(public):
-    """For a class, with the keywords that it passes on to bases of ours."""
-    functions = [public]
     if inspect.isclass(public):
-        functions = [c.__init__ for c in own_bases(public) if "__init__" in vars(c)]
-        if not functions:
+        if not any("__init__" in vars(c) for c in own_bases(public)):
             return "(as in Keras)"
-    found = {}
-    for function in functions:
-        for p in inspect.signature(function).parameters.values():
-            if p.name != "self" and (function is functions[0] or p.kind == p.KEYWORD_ONLY):
-                found.setdefault(p.name, p.replace(annotation=p.empty))
-    return str(inspect.Signature(sorted(found.values(), key=lambda p: p.kind)))
+        public = public.__init__
+    found = inspect.signature(public).parameters.values()
+    return str(
+        inspect.Signature([p.replace(annotation=p.empty) for p in found if p.name != "self"])
+    )
 
 
 def own_bases(public):
@@ -141,10 +174,10 @@ def own_bases(public):
 
 def main():
     SIGNATURES.write_text("".join(f"{line}\n" for line in signatures()))
-    SAVED.mkdir(exist_ok=True)
     for name, make in MODELS.items():
         path = SAVED / f"{name}.keras"
         if not path.exists():
+            path.parent.mkdir(exist_ok=True)
             keras.utils.set_random_seed(0)
             model = make()
             for _ in range(3):

@@ -8,15 +8,16 @@ import pytest
 from compatibility import record
 
 import keras_layers
-from keras_layers._head import Head
+from keras_layers import Head
 
 
+@pytest.mark.filterwarnings("ignore:recall@3 will rank")
 @pytest.mark.filterwarnings("error::UserWarning")  # Keras only warns of state that it cannot load.
 @pytest.mark.parametrize("name", record.MODELS)
 def test_a_saved_model_loads_and_resumes(name):
     path = record.SAVED / f"{name}.keras"
     model = keras.saving.load_model(path)
-    assert int(model.optimizer.iterations) == 3
+    assert int(model.optimizer.variables[0]) == 3
     found, recorded = record.behaviour(model), json.loads(path.with_suffix(".json").read_text())
     for part in ("evaluation", "training"):
         assert found[part] == pytest.approx(recorded[part], rel=1e-4, abs=1e-5)
@@ -27,7 +28,7 @@ def test_a_saved_model_loads_and_resumes(name):
 
 def test_every_head_has_a_saved_model():
     heads = {name for name in keras_layers.__all__ if issubclass(getattr(keras_layers, name), Head)}
-    saved = {path.stem.replace("_", "") for path in record.SAVED.glob("*.keras")}
+    saved = {path.stem.replace("_", "") for path in record.SAVED.rglob("*.keras")}
     assert heads and {name.lower() for name in heads} <= saved
 
 

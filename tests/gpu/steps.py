@@ -20,6 +20,7 @@ from keras_layers import (
     NCE,
     CosineDense,
     CrossEntropy,
+    Embedding,
     EmbeddingModel,
     HeadLoss,
     KthValue,
@@ -27,6 +28,7 @@ from keras_layers import (
     LazyAdam,
     LazySGD,
     LinearSoftmax,
+    Margin,
     MarginCrossEntropy,
     PartialFC,
     PartialFCSampler,
@@ -115,7 +117,7 @@ class UsesTheSample(layers.Layer):
 
     def call(self, x, labels):
         used = sum(tf.reduce_sum(tf.cast(ids, x.dtype)) for ids in self.sampler(labels))
-        return tf.reduce_sum(x, -1) * used
+        return x[:, 0] * used
 
     def compute_output_shape(self, x_shape):
         return x_shape[:-1]
@@ -127,6 +129,24 @@ def sampler(*args, **options):
 
 def head_loss(kind, *args, **options):
     return with_labels(lambda x, labels: kind(CLASSES, *args, **options)([x, labels]), HeadLoss)
+
+
+def lookups(**options):
+    """A stock model of ids, through our `Embedding`."""
+
+    def make(optimizer, jit_compile):
+        ids = keras.Input([LENGTH], dtype="int32")
+        rows = layers.Flatten()(Embedding(CLASSES, WIDTH, **options)(ids))
+        model = keras.Model(ids, layers.Dense(4)(rows))
+        model.compile(optimizer, CrossEntropy(from_logits=True), jit_compile=jit_compile)
+        return model
+
+    return make
+
+
+class NormMargin(Margin):
+    def call(self, cosines, labels, norms, training=False):
+        return super().call(cosines, labels, norms) - 0.01 * norms
 
 
 def cross_entropy(*last, **options):
@@ -193,6 +213,10 @@ def averaging():
     return optimizers.SGD(0.1, use_ema=True, gradient_accumulation_steps=2)
 
 
+def accumulating():
+    return optimizers.Adam(gradient_accumulation_steps=3, clipnorm=1.0)
+
+
 def two_optimizers():
     return {"head_optimizer": adagrad(), "weighted_metrics": ["accuracy"]}
 
@@ -256,6 +280,17 @@ CASES = {
     ),
     "margin": Case(margin(reduction="mean_with_sample_weight"), sgd, weighted=True),
     "margin_bf16": Case(margin(margin="cosface"), nesterov, BF16, labels="int32"),
+    "own_margin": Case(margin(margin=NormMargin(1.0, 0.3)), sgd),
+    "nce_accumulating_f16": Case(head(NCE, 5), accumulating, F16),
+    "lookups_bf16": Case(lookups(), amsgrad, BF16),
+    "lookups_pooled_f16": Case(lookups(combiner="sqrtn", mask_zero=True), nesterov, F16),
+    "replicas_lookups_pooled": Case(lookups(combiner="mean"), row_wise, replicas=2),
+    "replicas_lookups_sharded_bf16": Case(lookups(combiner="sum", sharded=True), amsgrad, BF16, 2),
+    "replicas_adaface": Case(head(PartialFC, margin="adaface"), accumulating, replicas=2),
+    "replicas_nce_sharded_f16": Case(head(NCE, 5, sharded=True), adamw, F16, 2),
+    "replicas_sampled_softmax_sharded_bf16": Case(
+        head(SampledSoftmax, 7, sharded=True), sgd, BF16, 2
+    ),
     "replicas_partial_fc_bf16": Case(head(PartialFC, tied=True), momentum, BF16, 2),
     "replicas_sharded": Case(head(PartialFC, sharded=True), adamw, replicas=2, weighted=True),
     "replicas_sharded_adaface_f16": Case(head(PartialFC, sharded=True, **ADAFACE), sgd, F16, 2),

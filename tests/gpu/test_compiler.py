@@ -24,6 +24,8 @@ NAMES = [
     "cross_entropy_hardest",
     "cross_entropy_soft_logits_f16",
     "margin_bf16",
+    "lookups_pooled_f16",
+    "nce_accumulating_f16",
 ]
 
 

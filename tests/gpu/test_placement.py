@@ -19,7 +19,7 @@ def faults(name):
     training, evaluation = (Placement(steps.traced(case, model, mode)) for mode in (True, False))
     missing = [f"In training, {describe(node)}" for node in training.missing]
     missing += [f"In evaluation, {describe(node)}" for node in evaluation.missing]
-    return missing, [str(wait) for wait in not_exempt(training.waits, model.optimizer)]
+    return missing, [str(wait) for wait in not_exempt(training.waits)]
 
 
 @pytest.mark.parametrize("name", steps.CASES)

@@ -123,7 +123,7 @@ def stock(*layers, inputs="float32"):
 def waits_in(case):
     model = steps.build(case)
     waits = Placement(steps.traced(case, model, training=True)).waits
-    return waits, not_exempt(waits, model.optimizer)
+    return waits, not_exempt(waits)
 
 
 def test_a_fault_in_a_model_is_named_with_its_types_and_its_line():
@@ -149,30 +149,19 @@ def test_stock_keras_has_the_exempt_branches(changes):
     assert waits and not others
 
 
-def test_stock_keras_has_the_exempt_exchange_of_sizes():
+def test_tensorflows_own_gather_waits_for_the_sizes():
     case = stock(lambda: keras.layers.Embedding(CLASSES, 2), inputs="int32")
-    waits, others = waits_in(dataclasses.replace(case, replicas=2))
-    assert any(wait.source.type == "CollectiveGatherV2" for wait in waits)
-    assert not any(wait.source.type == "CollectiveGatherV2" for wait in others)
+    _, others = waits_in(dataclasses.replace(case, replicas=2))
+    assert any(wait.source.type == "CollectiveGatherV2" for wait in others)
 
 
 def if_finite(x):
     return tf.cond(tf.reduce_all(tf.math.is_finite(x)), lambda: x, lambda: -x)
 
 
-@pytest.mark.parametrize(("policy", "planted", "left"), [("float32", 1, 1), (F16, 2, 1)])
-def test_only_loss_scaling_may_branch_on_finite_values_and_only_once(policy, planted, left):
-    case = stock(*[lambda: Planted(if_finite)] * planted)
-    assert len(waits_in(dataclasses.replace(case, policy=policy))[1]) == left
-
-
-def test_a_gathered_size_that_a_layer_reads_is_not_exempt():
-    def first_rows(x):
-        replica = tf.distribute.get_replica_context()
-        return x[: replica.all_gather(tf.shape(x)[:1], 0)[0]] if replica else x
-
-    _, others = waits_in(dataclasses.replace(stock(lambda: Planted(first_rows)), replicas=2))
-    assert any("first_rows" in str(wait) for wait in others)
+def test_a_layers_own_branch_is_not_exempt():
+    case = stock(lambda: Planted(if_finite))
+    assert len(waits_in(dataclasses.replace(case, policy=F16))[1]) == 1
 
 
 def nodes_in(graph):

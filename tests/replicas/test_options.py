@@ -18,12 +18,9 @@ def plain(optimizer, **options):
     return model
 
 
-def test_gradient_accumulation_fails():
+def test_a_stock_optimizer_in_a_plain_model_cannot_accumulate():
     with support.strategy(2).scope():
-        ours = support.compiled(support.partial_fc(), support.sgd(gradient_accumulation_steps=2))
         stock = plain(support.sgd(gradient_accumulation_steps=2))
-    with pytest.warns(UserWarning, match="whole table"), pytest.raises(ValueError, match="None on"):
-        support.fit(ours, EVEN)
     with pytest.raises(RuntimeError, match="merge_call"):
         support.fit(stock, support.batches([[1, 2]]))
 
@@ -32,7 +29,6 @@ def test_gradient_accumulation_fails():
     ("make_optimizer", "message"),
     [
         (lambda: support.sgd(use_ema=True), "rules out use_ema"),
-        (lambda: support.sgd(gradient_accumulation_steps=2), "rules out gradient_accumulation"),
         (lambda: keras.optimizers.RMSprop(), "would update it wrongly"),
         (lambda: keras.optimizers.Lion(), "would update it wrongly"),
     ],
@@ -117,6 +113,6 @@ def test_batch_normalization_needs_synchronizing_where_a_replica_is_empty(synchr
         assert [np.isnan(weights[1]).any() for weights in states] == [True, False]
 
 
-def test_a_tied_table_cannot_be_sharded():
+def test_a_head_cannot_shard_a_stock_layers_table():
     with pytest.raises(ValueError, match="`tie_to` rules out `sharded`"):
         support.partial_fc(sharded=True, tie_to=keras.layers.Embedding(support.CLASSES, 4))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from replica_reference import Reference
 
 import keras_layers
-from keras_layers import _table
+from keras_layers.tables import _table
 
 
 def sharded_head(replicas, **options):
@@ -116,3 +116,51 @@ def test_row_wise_accumulators_and_a_head_optimizer_equal_one_device():
         support.fit(model, support.batches()[:1], epochs=3)
         states.append([*support.state(model), *(v.numpy() for v in model.head_optimizer.variables)])
     support.assert_close(*states)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **k: keras_layers.LinearSoftmax(22, label_smoothing=0.1, **k),
+        lambda **k: keras_layers.SampledSoftmax(22, 5, **k),
+        lambda **k: keras_layers.NCE(22, 3, noise="log_uniform", remove_accidental_hits=True, **k),
+        lambda **k: keras_layers.NCE(22, 5, shared_negatives=True, activation="exp", **k),
+    ],
+    ids=["linear", "sampled", "nce", "shared nce"],
+)
+def test_the_other_heads_sharded_equal_one_device(make):
+    parts, found = support.batches([[21, -100], [3, 3]]), []  # The last replica is empty.
+    for replicas in (1, 3):
+        with support.strategy(replicas).scope():
+            head = make(sharded=True, **support.head_options())
+            optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5, global_clipnorm=0.5)
+            model = support.compiled(head, optimizer, metrics=["accuracy", "perplexity"])
+        assert (head.table.shards, head.bias.shards) == (replicas, replicas)
+        found.append([support.fit(model, parts), support.state(model)])
+        found[-1] += [
+            model.evaluate(support.dataset(parts[:1]), verbose=0),
+            model.scorer(4)(parts[0][0]),
+        ]
+        found[-1].append(head.top_k(model(parts[0][0]), 4))
+    support.assert_close(*found, 1e-4)
+
+
+def test_sharded_nce_takes_ragged_labels_and_a_sharded_layers_table():
+    x, y = (
+        np.array([[1, 2], [21, 0], [7, 7], [3, 9]]),
+        tf.ragged.constant([[4], [], [20, 1, 4], [9]]),
+    )
+    found = []
+    for replicas in (1, 3):
+        with support.strategy(replicas).scope():
+            start = support.head_options()["table_initializer"]
+            layer = keras_layers.Embedding(
+                22, 3, combiner="mean", sharded=True, embeddings_initializer=start
+            )
+            backbone = keras.Sequential([keras.Input([2], dtype="int64"), layer])
+            model = support.compiled(keras_layers.NCE(22, 3, tie_to=layer, seed=1), None, backbone)
+        assert model.head.bias.shards == replicas
+        data = tf.data.Dataset.from_tensors((x, y))
+        logs = model.fit(data, validation_data=data, shuffle=False, verbose=0).history
+        found.append([logs, support.state(model), model.predict(x, verbose=0)])
+    support.assert_close(*found, 1e-4)

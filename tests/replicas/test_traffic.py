@@ -1,55 +1,109 @@
-"""The bytes that cross replicas in a step are those that docs/distribution.md gives."""
+"""The collectives of a step are as few, and as large, as docs/distribution.md says."""
 
+import keras
 import pytest
 import replica_support as support
 import tensorflow as tf
+from gpu import graphs, steps
 from replica_support import WIDTH as D
 
-import keras_layers
+from keras_layers import NCE, HeadLoss, LazyAdam, LinearSoftmax, SampledSoftmax, _compat
+from keras_layers.replicas import _gathers
 
-N, B, C, K = 2, 12, 200, 3
+N, B, C, K = 2, 16, 200, 4  # A gather pads each replica's rows to a multiple of 4.
 S = C // 10
 BACKBONE = 4 * support.FEATURES * D
+HEADS = {
+    "sharded": (lambda: support.partial_fc(0.1, C, sharded=True), 8 * B * D + B * (12 + 20 * N)),
+    "larger": (lambda: support.partial_fc(0.5, 9 * C, sharded=True), 8 * B * D + B * (12 + 20 * N)),
+    "sharded_adaface": (
+        lambda: support.partial_fc(0.1, C, sharded=True, margin="adaface"),
+        8 * B * D + B * (12 + 20 * N),
+    ),
+    "sharded_all": (
+        lambda: support.partial_fc(1.0, C, sharded=True),
+        8 * B * D + B * (16 + 20 * N),
+    ),
+    "sharded_linear": (lambda: LinearSoftmax(C, sharded=True), 8 * B * D + B * (16 + 20 * N)),
+    "sharded_sampled": (lambda: SampledSoftmax(C, S, sharded=True), 8 * B + 8 * (B + S) * (D + 1)),
+    "sharded_nce": (lambda: NCE(C, K, sharded=True), 8 * B + 8 * B * (K + 1) * (D + 1)),
+    "mirrored": (lambda: support.partial_fc(0.1, C), 8 * B + N * S * (4 * D + 8)),
+    "adaface": (lambda: support.partial_fc(0.1, C, margin="adaface"), 40 * B + N * S * (4 * D + 8)),
+    "all": (lambda: support.partial_fc(1.0, C), 4 * C * D),
+    "linear": (lambda: LinearSoftmax(C), 4 * C * (D + 1)),
+    "sampled": (lambda: SampledSoftmax(C, S), 8 * B + (B + N * S) * (4 * D + 20)),
+    "shared_nce": (lambda: NCE(C, K, shared_negatives=True), 8 * B + (B + N * K) * (4 * D + 20)),
+    "nce": (lambda: NCE(C, K), 4 * B * D + 24 * B * (K + 1)),
+}
+every_head = pytest.mark.parametrize("name", HEADS)
 
 
 @pytest.fixture
 def sizes(monkeypatch):
     """The bytes of each collective's result on the first replica."""
-    found = []
+    found, gather, reduce = [], _compat.gather_parts, tf.distribute.ReplicaContext.all_reduce
 
-    def record(kind, name):
-        stock = getattr(kind, name)
+    def gathered(*args):
+        results = gather(*args)
+        found.append(results[0].numpy().nbytes)
+        return results
 
-        def recorded(context, *args, **kwargs):
-            result = stock(context, *args, **kwargs)
-            if int(context.replica_id_in_sync_group) == 0:
-                found.extend(x.numpy().nbytes for x in tf.nest.flatten(result))
-            return result
+    def reduced(context, *args):
+        results = reduce(context, *args)
+        if int(context.replica_id_in_sync_group) == 0:
+            found.append(sum(x.numpy().nbytes for x in results))
+        return results
 
-        monkeypatch.setattr(kind, name, recorded)
-
-    for name in ("all_reduce", "all_gather"):
-        record(tf.distribute.ReplicaContext, name)
+    monkeypatch.setattr(_compat, "gather_parts", gathered)
+    monkeypatch.setattr(tf.distribute.ReplicaContext, "all_reduce", reduced)
     return found
 
 
-@pytest.mark.parametrize(
-    ("make_head", "expected"),
-    [
-        (lambda: support.partial_fc(0.1, C, sharded=True), 8 * B * D + B * (16 + 20 * N)),
-        (lambda: support.partial_fc(0.5, 9 * C, sharded=True), 8 * B * D + B * (16 + 20 * N)),
-        (lambda: support.partial_fc(1.0, C, sharded=True), 8 * B * D + B * (20 + 20 * N)),
-        (lambda: support.partial_fc(0.1, C), 8 * B + N * S * (4 * D + 8)),
-        (lambda: support.partial_fc(1.0, C), 4 * C * D),
-        (lambda: keras_layers.LinearSoftmax(C), 4 * C * (D + 1)),
-        (lambda: keras_layers.SampledSoftmax(C, S), (B + N * S) * (4 * D + 20)),
-        (lambda: keras_layers.NCE(C, K, shared_negatives=True), (B + N * K) * (4 * D + 20)),
-        (lambda: keras_layers.NCE(C, K), B * (K + 1) * (4 * D + 20)),
-    ],
-)
-def test_bytes_in_a_step(sizes, make_head, expected):
+@every_head
+def test_bytes_in_a_step(sizes, name):
+    make_head, expected = HEADS[name]
     with support.strategy(N).scope():
         model = support.compiled(make_head(), run_eagerly=True)
-    support.fit(model, support.batches([range(0, 15 * B, 15)]))
-    counts_and_sums = 48
-    assert 0 < sum(sizes) - BACKBONE - expected <= counts_and_sums, sizes
+    support.fit(model, [part[:2] for part in support.batches([range(0, 12 * B, 12)])])
+    ranks_and_sums = 64
+    assert 0 < sum(sizes) - BACKBONE - expected <= ranks_and_sums, sizes
+
+
+def collectives(make, monkeypatch):
+    """TensorFlow's ops in one replica's step, and the exchanges of sizes between its hosts."""
+    exchanges, exchange = [], _gathers.from_all_hosts
+    monkeypatch.setattr(_gathers, "from_all_hosts", lambda *x: exchanges.append(1) or exchange(*x))
+    case = steps.Case(make, lambda: LazyAdam(global_clipnorm=1.0), steps.F16, N, weighted=True)
+    model = steps.build(case)
+    exchanges.clear()
+
+    def ops_in(graph):
+        for node in graphs.live_nodes(graph):
+            yield node.type
+            for inner in tf.nest.flatten(graphs.functions_of(node)):
+                yield from ops_in(inner)
+
+    ops = [op for op in ops_in(steps.traced(case, model, True)) if op.startswith("Collective")]
+    return len(ops) // N - 1, len(exchanges)  # One is the backbone's sum.
+
+
+@every_head
+def test_a_head_makes_at_most_five_collectives(name, monkeypatch):
+    """With clipping, loss scaling and metrics, and counting those of the hosts."""
+
+    def make(optimizer, _):
+        return support.compiled(HEADS[name][0](), optimizer, metrics=["accuracy", "perplexity"])
+
+    on_devices, on_hosts = collectives(make, monkeypatch)
+    assert on_devices > 0 and on_devices + on_hosts <= 5
+
+
+@pytest.mark.parametrize("name", ["sharded_adaface", "sharded_nce", "adaface"])
+def test_and_its_devices_as_many_in_a_functional_model(name, monkeypatch):
+    def make(optimizer, _):
+        x, y = keras.Input([support.FEATURES]), keras.Input([], dtype="int64")
+        model = keras.Model([x, y], HEADS[name][0]()([support.dense_backbone()(x), y]))
+        model.compile(optimizer, HeadLoss())
+        return model
+
+    assert 0 < collectives(make, monkeypatch)[0] <= 5

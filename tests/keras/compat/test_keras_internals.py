@@ -9,10 +9,15 @@ import tensorflow as tf
 from keras import layers, optimizers
 from op_support import assert_equal, in_mode
 
-from keras_layers import EmbeddingModel, LazyAdagrad, LazyAdam, LazySGD, _internals
-from keras_layers import _optimizer_internals as optimizer_internals
+from keras_layers import EmbeddingModel, LazyAdagrad, LazyAdam, LazySGD, _compat
 
 ONES = np.ones((4, 2), np.float32)
+WEIGHT_OVERRIDES = [
+    "_serialize_to_tensors",
+    "_restore_from_tensors",
+    "_export_to_saved_model_graph",
+    "_initialize_with_initializer",
+]
 
 
 def two_replicas():
@@ -27,9 +32,9 @@ def dense_model():
 @pytest.mark.parametrize(
     ("ours", "stock", "names"),
     [
-        (optimizer_internals.Base, optimizers.Optimizer, None),
-        (_internals.Weight, keras.Variable, None),
-        (EmbeddingModel, keras.Model, ["_maybe_symbolic_build"]),
+        (_compat.OpenOptimizer, optimizers.Optimizer, None),
+        (_compat.Weight, keras.Variable, WEIGHT_OVERRIDES),
+        (EmbeddingModel, keras.Model, ["_maybe_symbolic_build", "_make_function"]),
     ],
 )
 def test_private_methods_that_we_override_still_take_the_same_arguments(ours, stock, names):
@@ -45,15 +50,16 @@ def test_keeping_added_losses():
     layer, other = layers.ActivityRegularization(l1=1), layers.ActivityRegularization(l1=1)
     layer(ONES)
     (own,) = layer.losses
-    with _internals.keeping_added_losses():
+    with _compat.keeping_added_losses():
         layer(3 * ONES), other(ONES)
         assert layer.losses != [own] and other.losses
     assert layer.losses == [own] and not other.losses
+    assert keras.Layer.add_loss.__module__.startswith("keras.")
 
 
 def test_stored():
     layer, seen = layers.Dense(1, dtype="mixed_float16"), []
-    layer.call = lambda x: seen.extend([layer.kernel.value, _internals.stored(layer.kernel)]) or x
+    layer.call = lambda x: seen.extend([layer.kernel.value, _compat.stored(layer.kernel)]) or x
     layer(ONES)
     assert seen[0].dtype == tf.float16
     assert isinstance(seen[1], tf.Variable) and seen[1] is layer.kernel.value
@@ -64,7 +70,7 @@ def test_only_tracing_shapes():
 
     class Layer(keras.Layer):
         def call(self, x):
-            seen.append(_internals.only_tracing_shapes())
+            seen.append(_compat.only_tracing_shapes())
             return x
 
     layer = Layer()
@@ -75,44 +81,43 @@ def test_only_tracing_shapes():
 
 
 def test_mask_of():
-    assert_equal(_internals.mask_of(layers.Masking()(np.array([[[1.0], [0.0]]]))), [[1, 0]])
-    assert _internals.mask_of(tf.ones([2])) is None
+    assert_equal(_compat.mask_of(layers.Masking()(np.array([[[1.0], [0.0]]]))), [[1, 0]])
+    assert _compat.mask_of(tf.ones([2])) is None
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_logits_behind(mode):
-    found = in_mode(mode, lambda x: _internals.logits_behind(layers.Softmax()(x)))(tf.eye(2))
+    found = in_mode(mode, lambda x: _compat.logits_behind(layers.Softmax()(x)))(tf.eye(2))
     assert_equal(found, np.eye(2))
 
 
 def test_take_any_inputs():
     layer, labels = layers.Layer(), [1, 2]
     layer.call = lambda x: x
-    _internals.take_any_inputs(layer)
+    _compat.take_any_inputs(layer)
     assert [type(x) for x in layer(labels)] == [int, int]
     assert isinstance(layer(ONES), np.ndarray)
 
 
-@pytest.mark.parametrize("saved", [False, True])
-def test_hold_untracked_and_set_saved(tmp_path, saved):
+def test_set_saved(tmp_path):
     model, part = dense_model(), dense_model()
-    (_internals.set_saved if saved else _internals.hold_untracked)(model, "part", part)
-    assert (model.part if saved else model.part()) is part and len(model.weights) == 2
+    _compat.set_saved(model, "part", part)
+    assert model.part is part and len(model.weights) == 2
     model.save_weights(tmp_path / "model.weights.h5")
     part.layers[0].bias.assign([1.0])
     model.load_weights(tmp_path / "model.weights.h5")
-    assert_equal(part.layers[0].bias, [0 if saved else 1])
+    assert_equal(part.layers[0].bias, [0])
     path = tf.train.Checkpoint(model=model).write(tmp_path / "checkpoint")
-    assert any("/part/" in name for name, _ in tf.train.list_variables(path)) == saved
+    assert any("/part/" in name for name, _ in tf.train.list_variables(path))
 
 
 @pytest.mark.parametrize("rising", [False, True])
 def test_set_direction_and_monitored(rising):
     metric = keras.metrics.Mean("figure")
-    _internals.set_direction(metric, rising)
+    _compat.set_direction(metric, rising)
 
     class Model(keras.Model):
-        metrics = [_internals.Monitored(metric)]
+        metrics = [_compat.Monitored(metric)]
 
     callback = keras.callbacks.EarlyStopping("figure", patience=9)
     callback.set_model(Model())
@@ -123,17 +128,17 @@ def test_set_direction_and_monitored(rising):
 
 def test_graph_inputs():
     inputs = {"a": keras.Input([2])}
-    assert _internals.graph_inputs(keras.Model(inputs, inputs["a"] + 1))["a"] is inputs["a"]
-    assert _internals.graph_inputs(dense_model()).shape == (None, 2)
-    assert _internals.graph_inputs(keras.Sequential([layers.Dense(1)])) is None
+    assert _compat.graph_inputs(keras.Model(inputs, inputs["a"] + 1))["a"] is inputs["a"]
+    assert _compat.graph_inputs(dense_model()).shape == (None, 2)
+    assert _compat.graph_inputs(keras.Sequential([layers.Dense(1)])) is None
 
 
 def test_layers_of_and_layers_before():
     inputs, inner, last = keras.Input([2]), dense_model(), layers.Dense(1)
     middle = inner(inputs) + 1
     model = keras.Model(inputs, last(middle))
-    assert {model, inner, inner.layers[0], last} <= set(_internals.layers_of(model))
-    before = _internals.layers_before([middle])
+    assert {model, inner, inner.layers[0], last} <= set(_compat.layers_of(model))
+    before = _compat.layers_before([middle])
     assert inner.layers[0] in before and last not in before
 
 
@@ -141,10 +146,10 @@ def test_replica_ids_scope_of_model_and_added_loss():
     strategy = two_replicas()
     with strategy.scope():
         model = dense_model()
-    assert _internals.replica_ids(strategy) == [0, 1]
-    with _internals.scope_of_model(model):
+    assert _compat.replica_ids(strategy) == [0, 1]
+    with _compat.scope_of_model(model):
         assert tf.distribute.get_strategy() is strategy
-        assert _internals.added_loss(model, tf.constant([1.0, 3.0])) == 2
+        assert _compat.added_loss(model, tf.constant([1.0, 3.0])) == 2
 
 
 def test_first_batch_model_loss_and_loss_tracker():
@@ -155,12 +160,10 @@ def test_first_batch_model_loss_and_loss_tracker():
             return sample_weight
 
         def _maybe_symbolic_build(self, iterator=None, data_batch=None):
-            seen["first"] = _internals.first_batch(self, iterator)
+            seen["first"] = _compat.first_batch(self, iterator)
 
         def test_step(self, data):
-            _internals.loss_tracker(self).update_state(
-                _internals.model_loss(self, 1, 2, 3, 4, True)
-            )
+            _compat.loss_tracker(self).update_state(_compat.model_loss(self, 1, 2, 3, 4, True))
             seen["steps"] = seen.get("steps", 0) + 1
             return self.get_metrics_result()
 
@@ -174,17 +177,17 @@ def test_first_batch_model_loss_and_loss_tracker():
 def test_keras_and_tensorflow_call_the_hooks_of_a_weight(tmp_path):
     calls = []
 
-    class Weight(_internals.Weight):
-        def create(self, initializer):
+    class Weight(_compat.Weight):
+        def _create(self, initializer):
             return tf.Variable([1.0])
 
-        def fill(self, initializer):
+        def _fill(self, initializer):
             self.assign_add(initializer([1]))
 
-        def refuse_stock_optimizer(self):
+        def _before_stock_optimizer(self):
             calls.append("optimizer")
 
-        def refuse_tensorflow_checkpoint(self):
+        def _before_tensorflow_checkpoint(self):
             calls.append("checkpoint")
 
     def hooks(action):
@@ -216,7 +219,7 @@ def test_keras_and_tensorflow_call_the_hooks_of_a_weight(tmp_path):
 def test_slots(make, rule, names):
     optimizer, variables = make(), [keras.Variable(ONES, name=name) for name in "ab"]
     optimizer.build(variables)
-    by_name = {v.name: v.value for v in optimizer.variables}
+    by_name = {v.name: v for v in optimizer.variables}
     found = optimizer.slots(variables[1], rule)
     assert [id(slot) for slot in found] == [id(by_name[f"b_{name}"]) for name in names]
 
@@ -230,12 +233,12 @@ def test_the_joints_of_the_step():
     assert [id(v) for v in optimizer.built_for] == [id(a), id(b)]
     assert optimizer.decays(a) and not optimizer.decays(b)
     with pytest.raises(ValueError, match="Unknown variable"):
-        optimizer.check_known([stranger])
+        optimizer.index_of(stranger)
     with pytest.warns(UserWarning, match="Gradients do not exist"):
         assert optimizer.present([None, 7], [a, b]) == ([7], [b])
     optimizer.stock_step([tf.ones([1])] * 2, [a, b])  # It decays, but neither clips nor counts.
     assert_equal([a[0], b[0], optimizer.iterations.numpy()], [1.5, 3.5, 0])
-    optimizer.count_step()
+    optimizer.batches.assign_add(1)
     assert int(optimizer.iterations) == 1
     assert optimizer.track(stranger) is optimizer.variables[-1]
 
@@ -249,14 +252,14 @@ def test_the_stock_step_does_not_sum_over_replicas():
     assert_equal(variable, [-1])
 
 
-def test_view_of_and_replace_inner():
+def test_view_of_and_set_inner():
     stock = optimizers.Adam()
-    view = optimizer_internals.view_of(stock, optimizer_internals.Base)
+    view = _compat.view_of(stock, _compat.OpenOptimizer)
     view.learning_rate = 0.5
-    assert float(stock.learning_rate) == 0.5 and isinstance(view, optimizer_internals.Base)
+    assert float(stock.learning_rate) == 0.5 and isinstance(view, _compat.OpenOptimizer)
     assert optimizers.serialize(view) == optimizers.serialize(stock)
     scaler = optimizers.LossScaleOptimizer(stock)
-    optimizer_internals.replace_inner(scaler, view)
+    _compat.set_inner(scaler, view)
     assert scaler.inner_optimizer is view
 
 
@@ -267,8 +270,73 @@ def test_loss_scaling_hands_our_optimizers_the_sparse_gradient():
     assert int(scaler.step_counter) == 1
 
 
-def test_replicas_can_branch():
-    reduction = tf.distribute.ReductionToOneDevice()
-    assert _internals.replicas_can_branch()
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], reduction).scope():
-        assert not _internals.replicas_can_branch()
+def test_track_weight_and_is_overwritten():
+    layer, weight = layers.Layer(trainable=False), keras.Variable([1.0])
+    assert _compat.track_weight(layer, weight) is layer.weights[0] and not weight.trainable
+    scale = layer.add_weight((), overwrite_with_gradient=True)
+    assert _compat.is_overwritten(scale) and not _compat.is_overwritten(weight)
+
+
+def test_what_a_layer_learns_of_its_callers(tmp_path):
+    seen = []
+
+    class Layer(keras.Layer):
+        def call(self, x):
+            flags = _compat.is_in_fit, _compat.is_in_fit_or_evaluate, _compat.is_exporting
+            seen.append((_compat.outermost_layer(), *(flag() for flag in flags)))
+            return x
+
+    model = keras.Sequential([dense_model(), Layer()])
+    model.compile("sgd", "mse")
+    for action, flags in [
+        (lambda: model.fit(ONES, ONES, verbose=0), (True, True, False)),
+        (lambda: model.evaluate(ONES, ONES, verbose=0), (False, True, False)),
+        (lambda: model.predict(ONES, verbose=0), (False, False, False)),
+        (lambda: model.export(tmp_path, verbose=False), (False, False, True)),
+    ]:
+        action()
+        assert seen[-1] == (model, *flags)
+    assert _compat.outermost_layer() is None
+
+
+def test_is_recomputing():
+    seen, x = [], tf.ones([1])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = keras.remat(lambda x: seen.append(_compat.is_recomputing()) or 2 * x)(x)
+    tape.gradient(y, x)
+    assert seen == [False, True]
+
+
+def test_compiled_metrics_and_is_stock_metric():
+    model, wrapped = dense_model(), keras.metrics.MeanMetricWrapper
+    assert _compat.compiled_metrics(model) == []
+    model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
+    assert _compat.compiled_metrics(model) == [["mae"], ["mse"]]
+    stock = [
+        "acc",
+        keras.metrics.AUC(),
+        keras.metrics.binary_accuracy,
+        wrapped(keras.metrics.hinge),
+    ]
+    assert all(map(_compat.is_stock_metric, stock))
+    assert not any(map(_compat.is_stock_metric, [dense_model, wrapped(dense_model)]))
+
+
+def test_the_names_of_the_accumulator_and_the_average():
+    optimizer = LazySGD(use_ema=True, gradient_accumulation_steps=2)
+    optimizer.build([variable := keras.Variable(ONES, name="a")])
+    assert optimizer.accumulator(variable).name == f"a_{_compat.ACCUMULATOR}"
+    assert f"a_{_compat.AVERAGE}" in [slot.name for slot in optimizer.variables]
+
+
+def test_the_default_strategy_has_collective_launchers():
+    """Without them, parts would silently travel by copies. They run in tests/replicas."""
+    strategy = tf.distribute.MirroredStrategy(["CPU:2", "CPU:3"])
+
+    def both(x):
+        return _compat.gather_parts(strategy, [x, x]) + _compat.sum_parts(strategy, [x, x])
+
+    graph = tf.function(both, autograph=False).get_concrete_function(tf.ones([1])).graph
+    kinds = [op.type for op in graph.get_operations() if op.type.startswith("Collective")]
+    assert kinds == ["CollectiveGatherV2"] * 2 + ["CollectiveReduceV2"] * 2

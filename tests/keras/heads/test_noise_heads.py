@@ -52,7 +52,7 @@ def negatives_of(noise, step=0, rows=()):
     [
         (NCE, {}, tf.nn.nce_loss, False),
         (NCE, {"remove_accidental_hits": True}, tf.nn.nce_loss, True),
-        (SampledSoftmax, {}, tf.nn.sampled_softmax_loss, True),
+        (SampledSoftmax, {}, tf.nn.sampled_softmax_loss, False),
     ],
 )
 def test_each_step_is_tensorflows_loss(noise, head_type, options, stock, removes_hits):

@@ -116,7 +116,7 @@ class SignSGD(SGD):
         (lambda: keras.optimizers.Nadam(0.01, clipnorm=0.1), "Nadam"),
         (lambda: SignSGD(0.01), "SignSGD"),
         (lambda: ADAM(0.1, use_ema=True, ema_momentum=0.5), "use_ema"),
-        (lambda: SGD(0.1, gradient_accumulation_steps=2), "gradient_accumulation_steps"),
+        (lambda: keras.optimizers.Lion(0.01, gradient_accumulation_steps=2), "Lion"),
     ],
 )
 def test_other_optimizers_work_and_warn_once(optimizer, cause):

@@ -10,7 +10,8 @@ import pytest
 import tensorflow as tf
 from op_support import BAD_INPUT
 
-from keras_layers import EmbeddingModel, PartialFC, Verification, _verification
+from keras_layers import EmbeddingModel, PartialFC, Verification
+from keras_layers.training import _verification
 
 
 def clusters(size, identities, spread, width=4):

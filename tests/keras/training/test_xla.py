@@ -225,14 +225,13 @@ def test_a_bad_label_gives_a_nan_loss_and_no_gradient(name, label):
     assert np.abs(gradient[0]).max() > 0 and not np.any(gradient[1])
 
 
-def test_the_sampler_needs_room_for_every_label():
+def test_the_sampler_draws_at_least_as_many_classes_as_there_are_labels():
     def run(mode, samples):
         sampler = in_mode(mode, PartialFCSampler(CLASSES, samples, seed=1))
         return [sampler(tf.constant(Y)) for _ in range(2)]
 
     assert_all_close(run("xla", 7), run("eager", 7))
-    with pytest.raises(ValueError, match="`num_samples`"):
-        run("xla", 3)
+    assert_all_close(run("xla", 3), run("eager", len(Y)))
 
 
 def test_a_head_that_is_built_by_its_first_compiled_call():

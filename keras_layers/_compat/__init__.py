@@ -1,0 +1,46 @@
+"""Every undocumented interface of Keras and `tf.distribute`, each under a test."""
+
+from keras_layers._compat._layers import (
+    Monitored,
+    added_loss,
+    compiled_metrics,
+    first_batch,
+    graph_inputs,
+    is_stock_metric,
+    layers_before,
+    layers_of,
+    logits_behind,
+    loss_tracker,
+    mask_of,
+    model_loss,
+    only_tracing_shapes,
+    outermost_layer,
+    scope_of_model,
+    set_direction,
+    set_saved,
+    take_any_inputs,
+    track_weight,
+)
+from keras_layers._compat._optimizers import (
+    ACCUMULATOR,
+    AVERAGE,
+    OpenOptimizer,
+    set_inner,
+    swapping_averages_of,
+    unscaled,
+    view_of,
+)
+from keras_layers._compat._stack import (
+    is_exporting,
+    is_in_fit,
+    is_in_fit_or_evaluate,
+    is_recomputing,
+)
+from keras_layers._compat._strategies import (
+    gather_parts,
+    keeping_added_losses,
+    replica_ids,
+    sum_over_hosts,
+    sum_parts,
+)
+from keras_layers._compat._variables import Weight, is_overwritten, stored

@@ -1,0 +1,145 @@
+"""The undocumented interfaces of Keras' layers, models and metrics."""
+
+import contextlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.global_state import get_global_attribute
+from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.trainers.compile_utils import MetricsList
+
+
+def outermost_layer() -> keras.Layer | None:
+    """The layer or model whose call has led to the present one."""
+    return getattr(get_global_attribute("current_call_ctx"), "entry_layer", None)
+
+
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """The `metrics` and the `weighted_metrics` that `compile` got."""
+    given = model._compile_metrics
+    return [] if given is None else [given._user_metrics, given._user_weighted_metrics]
+
+
+def is_stock_metric(metric: Any) -> bool:
+    """As opposed to a function or class of the user's, which may be meant for any output."""
+    wraps = type(metric) is keras.metrics.MeanMetricWrapper
+    return isinstance(metric, str) or (metric._fn if wraps else metric).__module__.startswith(
+        "keras."
+    )
+
+
+def only_tracing_shapes() -> bool:
+    """Whether Keras is calling a layer just to learn its output's shape and type."""
+    return in_symbolic_scope()
+
+
+def mask_of(tensor: Any) -> Any:
+    return get_keras_mask(tensor)
+
+
+def logits_behind(probs: Any) -> tf.Tensor | None:
+    """The input of the softmax over the last axis that gave `probs`, if that can be seen."""
+    if not isinstance(probs, tf.Tensor):
+        return None
+    logits = getattr(probs, "_keras_logits", None)
+    if tf.is_symbolic_tensor(probs):
+        op = probs.op
+        while op.type == "Identity":
+            op = op.inputs[0].op
+        return op.inputs[0] if op.type == "Softmax" else None
+    # Keras also marks the output of a sigmoid, and of a softmax over another axis.
+    if logits is not None and tf.reduce_all(tf.equal(tf.nn.softmax(logits), probs)):
+        return logits
+    return None
+
+
+def take_any_inputs(layer: keras.Layer) -> None:
+    """Lets lists and arrays reach `call` as they are, so that no label passes through a float."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+def track_weight(layer: keras.Layer, weight: keras.Variable) -> Any:
+    """Makes it one of the layer's weights, as `add_weight` does with those that it makes."""
+    layer._track_variable(weight)
+    return weight
+
+
+def set_saved(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that Keras saves, but whose variables are not among the weights."""
+    object.__setattr__(owner, name, value)
+    owner._delete_tracking(name)
+    if value is not None:
+        owner._track_trackable(value, name)  # For TensorFlow's checkpoints.
+
+
+def set_direction(metric: keras.Metric, rising: bool) -> None:
+    """Tells `EarlyStopping` and `ModelCheckpoint` which way is better."""
+    metric._direction = "up" if rising else "down"
+
+
+class Monitored(MetricsList):
+    """Stands for a metric among a model's, for callbacks seek its direction only in such lists."""
+
+    def __init__(self, metric: keras.Metric) -> None:
+        super().__init__([metric])
+        self.name = metric.name
+
+    def result(self) -> tf.Tensor:
+        return self.metrics[0].result()
+
+
+def graph_inputs(model: keras.Model) -> Any:
+    """The inputs of a functional or built `Sequential` model; None for any other."""
+    return getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+
+
+def layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all within it, in an order that survives saving."""
+    return layer._flatten_layers()
+
+
+def layers_before(symbolic: Any) -> list[keras.Layer]:
+    """The layers that led to these Keras tensors, with all within them."""
+    found: dict[int, keras.Layer] = {}
+    pending, seen = keras.tree.flatten(symbolic), set()
+    while pending:
+        history = getattr(pending.pop(), "_keras_history", None)
+        if history is None or (id(history.operation), history.node_index) in seen:
+            continue
+        seen.add((id(history.operation), history.node_index))
+        if isinstance(history.operation, keras.Layer):
+            found.update((id(layer), layer) for layer in layers_of(history.operation))
+        pending += history.operation._inbound_nodes[history.node_index].input_tensors
+    return list(found.values())
+
+
+def scope_of_model(model: keras.Model) -> contextlib.AbstractContextManager:
+    """The scope of the strategy under which the model was made, unless one is open already."""
+    strategy = model._distribute_strategy
+    if strategy is None or tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return strategy.scope()
+
+
+def first_batch(model: keras.Model, epochs: Any) -> Any:
+    """The first replica's part of the first batch that one of Keras' epoch iterators gives."""
+    batch = next(next(iter(epochs))[-1])
+    epochs.reset()
+    return model.distribute_strategy.experimental_local_results(batch)[0]
+
+
+def model_loss(model: keras.Model, *arguments: Any) -> tf.Tensor:
+    """`compute_loss(x, y, y_pred, sample_weight, training)`; an override may lack the last."""
+    return model._compute_loss(*arguments)
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+def added_loss(model: keras.Model, loss: Any) -> tf.Tensor:
+    """One of `model.losses`, as this replica's share of the total."""
+    return model._aggregate_additional_loss(loss)

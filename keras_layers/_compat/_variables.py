@@ -1,0 +1,56 @@
+"""The undocumented interfaces of Keras' variables."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def stored(weight: Any) -> Any:
+    """The `tf.Variable` behind a weight. Under mixed precision `value` would cast all of it."""
+    if not isinstance(weight, keras.Variable):
+        return weight
+    return weight.value if weight._value is None else weight._value  # None while Keras builds.
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Whether its "gradient" is its next value, as for the scales of a float8 layer."""
+    return getattr(variable, "_overwrite_with_gradient", False)
+
+
+class Weight(keras.Variable):
+    """A Keras weight that makes and fills its own `tf.Variable`."""
+
+    def _create(self, initializer: Any) -> tf.Variable:
+        raise NotImplementedError
+
+    def _fill(self, initializer: Any) -> None:
+        raise NotImplementedError
+
+    def _before_stock_optimizer(self) -> None:
+        """Called whenever one of Keras' own optimizers builds for or updates this weight."""
+
+    def _before_tensorflow_checkpoint(self) -> None:
+        """Called before the weight goes into a `tf.train.Checkpoint` or a SavedModel."""
+
+    def _serialize_to_tensors(self) -> Any:
+        self._before_tensorflow_checkpoint()
+        return super()._serialize_to_tensors()
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        self._before_tensorflow_checkpoint()
+        return super()._restore_from_tensors(restored_tensors)
+
+    def _export_to_saved_model_graph(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_tensorflow_checkpoint()
+        return super()._export_to_saved_model_graph(*args, **kwargs)
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        with tf.init_scope():
+            self._initialize(self._create(initializer))
+            self._fill(initializer)
+
+    @property
+    def overwrite_with_gradient(self) -> bool:
+        self._before_stock_optimizer()
+        return False

@@ -1,0 +1,144 @@
+"""Noise-contrastive estimation as a head."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_layers import replicas, tables
+from keras_layers.heads import _negatives
+from keras_layers.heads._batch import Batch, Losses
+from keras_layers.heads._head import Head
+from keras_layers.heads._noise_head import MAX_NEGATIVES, NoiseHead
+from keras_layers.inputs import NO_CLASS, Setting, as_labels, passes_arguments_to, rows_of
+from tf_ops import parts
+
+
+@keras.saving.register_keras_serializable("manyclass")
+@passes_arguments_to(Head)
+class NCE(NoiseHead):
+    """Learns to tell each row's true classes from classes drawn from a noise distribution.
+
+    `head([embeddings, labels])` gives a loss for each row: `nce_loss` in training, and otherwise
+    the exact cross entropy of the scores `log(activation(z))`, summed over the true classes.
+    `embeddings` is `[..., D]`, or a list of such, each with its own table. `labels` is `[...]`,
+    `[..., T]` padded with `ignore_index`, ragged `[B, None]`, or sparse `[B, C]`.
+
+    Args:
+        num_classes: The number of classes.
+        num_neg_samples: The negatives of each row, drawn with replacement.
+        noise: A `NoiseDistribution`, or what one takes as `weights`. A class that it never draws
+            cannot be learnt.
+        activation: `"sigmoid"`, as in Paddle, or `"exp"`, as in `tf.nn.nce_loss`.
+        use_bias: Whether each class has a bias.
+        shared_negatives: Whether all rows get the same negatives, through a matrix product.
+        remove_accidental_hits: Whether a negative that is a true class of its row costs nothing.
+        bias_initializer: A Keras initializer. By default the bias starts at `log(noise.prob(c))`.
+        **kwargs: `sharded`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
+            `tie_to`, as for `Head`, and those of any layer.
+
+    >>> NCE(1000, 5)([tf.ones([2, 16]), [[3, 7], [4, -100]]], training=True).shape
+    TensorShape([2])
+    """
+
+    num_neg_samples = Setting(parts.as_int, 1, MAX_NEGATIVES)
+    activation = Setting(parts.as_choice, parts.ACTIVATIONS)
+    shared_negatives, remove_accidental_hits = Setting(parts.as_bool), Setting(parts.as_bool)
+
+    _most_inputs = 16
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_neg_samples: int = 10,
+        *,
+        noise: Any = "uniform",
+        activation: str = "sigmoid",
+        use_bias: bool = True,
+        shared_negatives: bool = False,
+        remove_accidental_hits: bool = False,
+        bias_initializer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        self.num_neg_samples, self.activation = num_neg_samples, activation
+        self.shared_negatives, self.remove_accidental_hits = (
+            shared_negatives,
+            remove_accidental_hits,
+        )
+        super().__init__(num_classes, noise, bias_initializer, use_bias=use_bias, **kwargs)
+
+    def _true_classes(self, labels: Any, rows: tf.Tensor) -> parts.TrueClasses:
+        labels = as_labels(labels)
+        if isinstance(labels, tf.Tensor):
+            labels = labels if labels.shape.rank > rows.shape.rank else labels[..., None]
+            rows |= parts.with_shape("labels", rows_of(labels), rows, "a row for each embedding")
+            labels = tf.reshape(labels, [tf.size(rows), labels.shape[-1] or tf.shape(labels)[-1]])
+            labels = self._unless_one_hot(labels)
+        true = parts.TrueClasses.of(labels, self.num_classes, self.ignore_index, tf.size(rows))
+        counted = parts.with_shape(
+            "labels", true.counted, tf.reshape(rows, [-1]), "a row for each row"
+        )
+        return dataclasses.replace(true, counted=counted)
+
+    def _unless_one_hot(self, labels: tf.Tensor) -> tf.Tensor:
+        """Such rows would pass for ids that name classes 0 and 1 over and over."""
+        if labels.shape[1] != self.num_classes or self.num_classes < 3 or self.ignore_index == 0:
+            return labels
+        are_ids = tf.reduce_any((labels < 0) | (labels > 1)) | tf.equal(tf.size(labels), 0)
+        message = "`labels` must be class ids or a tf.SparseTensor, got dense one-hot rows."
+        labels = parts.checked(labels, are_ids, message)
+        return tf.where(are_ids, labels, tf.constant(NO_CLASS, tf.int64))
+
+    def _scores(
+        self, inputs: list[tf.Tensor], reader: Callable[..., Any] = tables.source_of
+    ) -> parts.Scores:
+        link = tf.math.log_sigmoid if self.activation == "sigmoid" else None
+        return dataclasses.replace(super()._scores(inputs, reader), link=link)
+
+    def _drawn(self, seed: tf.Tensor, first_row: Any, rows: Any) -> tf.Tensor:
+        """A row's draws follow from its place in the global batch."""
+        positions = tf.range(self.num_neg_samples, dtype=tf.int64)
+        if not self.shared_negatives:
+            places = tf.cast(tf.range(first_row, first_row + rows), tf.int64)
+            positions += places[:, None] * self.num_neg_samples
+        return parts.draw(self.noise, positions, seed)
+
+    def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
+        by_scores = self.shared_negatives or tables.is_sharded(self.table)
+        scores = self._scores((batch.without_padding() if by_scores else batch).inputs)
+        link, scores = scores.link or tf.identity, dataclasses.replace(scores, link=None)
+        loss, scored = (self._from_scores if by_scores else self._in_one_kernel)(
+            batch, scores, seed
+        )
+        linked = {n: link(getattr(scored, n)) for n in ("true_scores", "negative_scores", "level")}
+        return _negatives.ranked(loss, batch.true, scored._replace(**linked))
+
+    def _in_one_kernel(
+        self, batch: Batch, scores: parts.Scores, seed: tf.Tensor
+    ) -> tuple[tf.Tensor, _negatives.Scored]:
+        """It reads each row's classes from the table where they lie, and copies none."""
+        true, hits = batch.true, self.remove_accidental_hits
+        first = replicas.Layout.of(true.num_rows).first if replicas.count() > 1 else 0
+        negatives = self._drawn(seed, first, true.num_rows)
+        loss, own, others = parts.nce_rows(
+            scores, true, negatives, self.noise, self.activation, hits
+        )
+        own = tf.reshape(own, [-1])
+        return loss, _negatives.Scored(own, others, true.ids, negatives, tf.stack([own, own], 1))
+
+    def _from_scores(
+        self, batch: Batch, scores: parts.Scores, seed: tf.Tensor
+    ) -> tuple[tf.Tensor, _negatives.Scored]:
+        true, lines, shards = batch.true, batch.true.one_by_one(), tables.shards_of(self.table)
+        scored = _negatives.score(batch, scores, shards, lambda _, rows: self._drawn(seed, 0, rows))
+        own, others, labels, negatives, _ = scored
+        if self.remove_accidental_hits:
+            others = tf.where(
+                true.hits(negatives), tf.constant(parts.IMPOSSIBLE, others.dtype), others
+            )
+        costs = parts.NceCosts(self.noise, self.num_neg_samples, self.activation, ignore_index=-1)
+        own = tf.where(lines.present[:, 0], costs.of_labels(own, labels), tf.zeros_like(own))
+        loss = lines.collect(own) + costs.of_negatives(others, negatives, negatives)
+        return _negatives.of_usable_rows(true, self.num_classes, loss), scored

@@ -1,0 +1,74 @@
+"""What the heads that draw negatives from a noise distribution share."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_layers.heads._head import Head
+from keras_layers.inputs import Setting, as_initializer
+from tf_ops import NoiseDistribution, parts
+
+MAX_NEGATIVES = 2**24
+_IN_THE_WEIGHTS = "in_the_weights"  # Stands in the config for a distribution without a name.
+
+
+class NoiseHead(Head):
+    """Keeps the noise distribution among its weights."""
+
+    bias_initializer = Setting(as_initializer, shapes_weights=True)
+
+    def __init__(self, num_classes: int, noise: Any, bias_initializer: Any, **kwargs: Any) -> None:
+        self.num_classes, self.bias_initializer = num_classes, bias_initializer
+        self._noise_name = noise if isinstance(noise, str) else _IN_THE_WEIGHTS
+        if isinstance(noise, str) and noise == _IN_THE_WEIGHTS:
+            noise = np.ones(self.num_classes)
+        if not isinstance(noise, NoiseDistribution):
+            noise = NoiseDistribution(self.num_classes, "uniform" if noise is None else noise)
+        if noise.num_classes != self.num_classes:
+            raise ValueError(
+                f"`noise` must be over {self.num_classes} classes, got {noise.num_classes}."
+            )
+        if not parts.tables_of(noise):
+            self._noise_name = "uniform"
+        self._noise = noise
+        super().__init__(num_classes, **kwargs)
+
+    @property
+    def noise(self) -> NoiseDistribution:
+        """The distribution of the negatives."""
+        return self._noise
+
+    def _first_bias(self) -> Any:
+        """With the noise's log-probabilities, the head starts as a model of the noise."""
+        if self.bias_initializer:
+            return self.bias_initializer
+        if not parts.tables_of(self.noise):
+            return keras.initializers.Constant(-math.log(self.num_classes))
+
+        def logs(shape: Any, dtype: Any) -> tf.Tensor:
+            ids = tf.range(self.num_classes, dtype=tf.int64)
+            return tf.cast(parts.log_expected_count(self.noise, ids, 1, tf.float64), dtype)
+
+        return logs
+
+    def _add_state(self) -> None:
+        super()._add_state()
+        weights = [
+            self.add_weight(
+                values.shape,
+                lambda *_, values=values, **__: values,
+                tf.as_dtype(values.dtype).name,
+                trainable=False,
+                autocast=False,
+                name=name,
+            )
+            for name, values in zip(("noise", "alias"), parts.tables_of(self.noise), strict=False)
+        ]
+        if weights:
+            self._noise = parts.noise_of(*weights)
+
+    def _config(self) -> dict[str, Any]:
+        return {**super()._config(), "noise": self._noise_name}

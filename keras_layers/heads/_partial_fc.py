@@ -1,0 +1,123 @@
+"""Partial FC: margin softmax over a sample of the class centers."""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_layers import _compat, losses, tables
+from keras_layers.heads._adaface import AdaFace
+from keras_layers.heads._batch import Batch, Losses
+from keras_layers.heads._head import Head
+from keras_layers.heads._softmax import Sample
+from keras_layers.inputs import Setting, optional, passes_arguments_to
+from tf_ops import parts
+
+
+class _MarginSetting(Setting):
+    def _fixed_by(self, holder: Any, value: Any) -> str | None:
+        layers = [
+            m
+            for m in (value, vars(holder)["margin"])
+            if isinstance(m, keras.Layer) or m == "adaface"
+        ]
+        return "such a margin may have weights" if layers else super()._fixed_by(holder, value)
+
+
+@keras.saving.register_keras_serializable("manyclass")
+@passes_arguments_to(Head, "use_bias")
+class PartialFC(Head):
+    """Margin softmax over the batch's own classes and a random sample of the others.
+
+    `head([embeddings, labels])` gives a loss for each row: over the sample in training, and over
+    all classes otherwise. The scores are `scale * cos`.
+
+    Args:
+        num_classes: The number of classes.
+        sample_rate: The share of each shard's classes that a step uses, rounded up.
+        margin: `"arcface"`, `"cosface"`, `"adaface"`, the three margins of
+            `margin_cross_entropy`, a `Margin`, or None.
+        scale: Multiplies every cosine.
+        sharded: Whether each replica holds only its share of the centers and of their slots.
+        sub_centers: The centers of each class, of which the nearest counts. With more than one,
+            the table is `[C, sub_centers, D]`.
+        interclass_filter: In training, another class's cosine above this counts as 0. It is off
+            at None or 0.
+        **kwargs: `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
+            `tie_to`, as for `Head`, and those of any layer.
+
+    >>> head = PartialFC(1000, sample_rate=0.1)
+    >>> head([tf.ones([2, 16]), [3, 999]], training=True).shape, head.table.shape
+    (TensorShape([2]), TensorShape([1000, 16]))
+    """
+
+    sample_rate, scale = Setting(parts.as_positive, 1), Setting(parts.as_positive)
+    margin = _MarginSetting(losses.as_margin, "adaface")
+    sub_centers = Setting(parts.as_int, 1, shapes_weights=True)
+    interclass_filter = Setting(optional(parts.as_float), 0, 1)
+
+    def __init__(
+        self,
+        num_classes: int,
+        sample_rate: float = 0.1,
+        *,
+        margin: Any = "arcface",
+        scale: float = 64.0,
+        sharded: bool = False,
+        sub_centers: int = 1,
+        interclass_filter: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.sample_rate, self.margin, self.scale = sample_rate, margin, scale
+        self.sub_centers, self.interclass_filter = sub_centers, interclass_filter
+        super().__init__(num_classes, use_bias=False, sharded=sharded, **kwargs)
+
+    @property
+    def _scale(self) -> float:  # type: ignore[override]
+        return self.scale
+
+    @property
+    def _vectors(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (self.sub_centers,) if self.sub_centers > 1 else ()
+
+    def _add_state(self) -> None:
+        super()._add_state()
+        if self.margin == "adaface":  # Files have its one weight as the head's own.
+            self._named = types.SimpleNamespace(margin=AdaFace(dtype=self._loss_dtype.name))
+            self.norm_statistics = _compat.track_weight(self, self._named.margin.statistics)
+        elif isinstance(self.margin, losses.Margin) and not self.margin.built:
+            dtypes = (self.margin.compute_dtype, "int64", self.margin.compute_dtype)
+            self.margin(*(keras.KerasTensor([None], dtype) for dtype in dtypes))
+
+    def _scores(
+        self, inputs: list[tf.Tensor], reader: Callable[..., Any] = tables.source_of
+    ) -> parts.Scores:
+        scores = super()._scores([parts.unit_vectors(x) for x in inputs], reader)
+        return dataclasses.replace(scores, normalize=True)
+
+    def _losses_of(self, batch: Batch) -> Losses:
+        if batch.sampled and self.sample_rate < 1:
+            return super()._losses_of(batch)
+        return self._margin_softmax(batch, None)
+
+    def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
+        return self._margin_softmax(batch, Sample(self.sample_rate, seed))
+
+    def _margin_softmax(self, batch: Batch, sample: Sample | None) -> Losses:
+        margin = self.margin
+        if margin == "adaface":
+            margin = self._named.margin
+            margin.trainable = self.trainable
+        threshold = (self.interclass_filter or None) if batch.training else None
+        softmax = parts.Softmax(
+            self.ignore_index, self.scale, 0.0, threshold, losses.triple_of(margin)
+        )
+        return self._softmax(
+            batch, softmax, sample=sample, margin=None if softmax.margins else margin
+        )
+
+    def _config(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._config().items() if name != "use_bias"}

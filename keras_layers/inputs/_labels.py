@@ -1,0 +1,77 @@
+"""Labels in any of the forms that reach a Keras object, as exact int64 ids."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ops.parts import checked, host_sees_values, with_shape
+
+# The largest magnitude below which each float type tells all integers apart.
+_EXACT_BELOW = {tf.bfloat16: 2**8, tf.float16: 2**11, tf.float32: 2**24, tf.float64: 2**53}
+NO_CLASS = -(2**62)
+
+
+def as_labels(labels: Any, name: str = "labels") -> Any:
+    """Dense or ragged int64 ids. A `tf.SparseTensor` marks its classes, and is left alone."""
+    if isinstance(labels, tf.SparseTensor):
+        return labels
+    if isinstance(labels, tf.RaggedTensor):
+        return labels.with_flat_values(as_labels(labels.flat_values, name))
+    if not any(map(tf.is_tensor, tf.nest.flatten(labels))):
+        try:
+            labels = np.asarray(labels)
+        except ValueError:  # Rows of different lengths, which NCE takes and the others refuse.
+            return as_labels(tf.ragged.constant(labels), name)
+        if labels.dtype == object:
+            raise ValueError(f"`{name}` must be integers, got {reprlib.repr(labels)}.")
+    labels = tf.convert_to_tensor(labels)
+    if labels.dtype.is_integer or labels.dtype.is_bool:
+        return tf.cast(labels, tf.int64)
+    if not labels.dtype.is_floating:
+        raise ValueError(f"`{name}` must be integers, got {labels.dtype.name}.")
+    limit = _EXACT_BELOW[labels.dtype]
+    values = tf.cast(labels, tf.float64)
+    exact = tf.equal(values, tf.floor(values)) & (tf.abs(values) < limit)
+    ids = tf.cast(tf.where(exact, values, tf.constant(NO_CLASS, tf.float64)), tf.int64)
+    if not host_sees_values():  # An id of no class gives its row a NaN loss.
+        return ids
+    message = (
+        f"`{name}` of type {labels.dtype.name} must be whole numbers below {limit}; "
+        "pass integers. Got"
+    )
+    return checked(ids, exact, message, tf.boolean_mask(values, ~exact))
+
+
+def rows_of(vectors: tf.Tensor) -> tf.Tensor:
+    """A tensor with the shape of `vectors` but for the last axis, to check others against."""
+    return tf.zeros(tf.shape(vectors)[:-1], tf.bool)
+
+
+def one_per_row(labels: Any, rows: tf.Tensor) -> tf.Tensor:
+    """Ids in the shape of `rows`, from that shape or the same with a last axis of 1."""
+    if isinstance(labels, tf.RaggedTensor | tf.SparseTensor):
+        raise ValueError(f"`labels` must be dense class ids, got a {type(labels).__name__}.")
+    labels = as_labels(labels)
+    if labels.shape.rank == rows.shape.rank + 1:
+        if labels.shape[-1] not in (1, None):
+            raise ValueError(
+                f"`labels` must have shape {rows.shape}, got {labels.shape}: "
+                "pass class ids, not one-hot rows."
+            )
+        labels = tf.squeeze(labels, -1)
+    return with_shape("labels", labels, rows, "one class id for each row")
+
+
+def per_row(name: str, values: Any, rows: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Weights or a mask in the shape of `rows`, from that shape or from a start of it."""
+    values = tf.cast(tf.convert_to_tensor(values, dtype_hint=dtype), dtype)
+    given, rank = values.shape, rows.shape.rank
+    if given.rank == rank + 1 and given[-1] in (1, None):
+        values = tf.squeeze(values, -1)
+    sizes = zip(values.shape, rows.shape, strict=False)
+    if values.shape.rank > rank or any(a not in (1, None) and b not in (a, None) for a, b in sizes):
+        raise ValueError(f"`{name}` must have shape {rows.shape} or a start of it, got {given}.")
+    values = values[(..., *[None] * (rank - values.shape.rank))]
+    return tf.broadcast_to(values, tf.shape(rows))

@@ -1,0 +1,61 @@
+"""The k-th value as a layer."""
+
+from typing import Any
+
+import keras
+
+from keras_layers.inputs import Configurable, Setting
+from tf_ops import kth_value
+from tf_ops.parts import as_bool, as_int
+
+
+@keras.saving.register_keras_serializable("manyclass")
+class KthValue(Configurable):
+    """The k-th smallest value along an axis: a median, a minimum or any rank between.
+
+    Args:
+        k: The rank, counting from 1.
+        axis: The axis that is reduced.
+        keepdims: Whether that axis stays, with length 1.
+        return_indices: Whether to return `(values, indices)`, the indices as int64.
+        **kwargs: Those of any layer.
+
+    >>> KthValue(2)(keras.ops.array([[5.0, 1.0, 3.0]])).numpy()
+    array([3.], dtype=float32)
+    """
+
+    k, axis = Setting(as_int, 1), Setting(as_int)
+    keepdims, return_indices = Setting(as_bool), Setting(as_bool)
+
+    def __init__(
+        self,
+        k: int,
+        axis: int = -1,
+        *,
+        keepdims: bool = False,
+        return_indices: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.k, self.axis = k, axis
+        self.keepdims, self.return_indices = keepdims, return_indices
+
+    def call(self, inputs: Any) -> Any:
+        values, indices = kth_value(inputs, self.k, self.axis, keepdims=self.keepdims)
+        return (values, indices) if self.return_indices else values
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        shape = list(input_shape)
+        axis = as_int("axis", self.axis, -len(shape), len(shape) - 1) % len(shape)
+        if shape[axis] is not None:
+            as_int("k", self.k, 1, shape[axis])
+        shape[axis : axis + 1] = [1] if self.keepdims else []
+        return (tuple(shape), tuple(shape)) if self.return_indices else tuple(shape)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        shapes = self.compute_output_shape(inputs.shape)
+        cast = self.autocast and keras.backend.is_float_dtype(inputs.dtype)
+        dtype = self.compute_dtype if cast else inputs.dtype
+        if not self.return_indices:
+            return keras.KerasTensor(shapes, dtype)
+        return keras.KerasTensor(shapes[0], dtype), keras.KerasTensor(shapes[1], "int64")

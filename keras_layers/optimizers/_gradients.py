@@ -1,0 +1,126 @@
+"""Summing and clipping a step's gradients. Sparse ones stay sparse, and a shard's stay put."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_layers import _compat, replicas, tables
+from tf_ops import parts
+
+
+class Gradients(list):
+    """The gradients of a mean over this many `rows`, by which an accumulation weighs them."""
+
+    def __init__(self, gradients: Sequence[Any], rows: Any) -> None:
+        super().__init__(gradients)
+        self.rows = rows
+
+
+@dataclasses.dataclass
+class Update:
+    """A variable, and what it is to step by."""
+
+    variable: Any
+    gradient: Any
+    square: tf.Tensor | None = None  # A sharded table's squared norm, if that is known.
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.gradient, tf.IndexedSlices)
+
+    @property
+    def is_overwritten(self) -> bool:
+        return _compat.is_overwritten(self.variable)
+
+    def own_square(self) -> tf.Tensor:
+        return parts.squared_norm(self.gradient, (*self.variable.shape, 1)[0])
+
+    def dense(self) -> tf.Tensor:
+        if not self.is_sparse:
+            return tf.convert_to_tensor(self.gradient)
+        rows = _compat.stored(self.variable).shape[0]
+        return tf.math.unsorted_segment_sum(self.gradient.values, self.gradient.indices, rows)
+
+
+def sum_over_replicas(updates: list[Update], measured: list[Update], checks: bool) -> Any:
+    """Sums the gradients, and finds the `square` of the `measured` shards with the dense ones.
+
+    If it `checks`, it returns whether all gradients are finite on every replica.
+    """
+    shards = [u for u in updates if tables.is_sharded(u.variable)]
+    shared = [u for u in updates if not tables.is_sharded(u.variable)]
+    if replicas.count() > 1:
+        dense, figures = [u for u in shared if not u.is_sparse], [u.own_square() for u in measured]
+        if checks and shards:
+            figures.append(tf.cast(~_all_finite(shards), tf.float32))
+        sums = iter(replicas.total([u.dense() for u in dense] + figures))
+        for u in dense:
+            u.gradient = next(sums) / replicas.count() if u.is_overwritten else next(sums)
+        for u in measured:
+            u.square = next(sums)
+        _lay_end_to_end([u for u in shared if u.is_sparse])
+    if not checks:
+        return None
+    return _all_finite(shared) & (tf.equal(next(sums), 0) if shards else True)
+
+
+def _all_finite(updates: list[Update]) -> tf.Tensor:
+    return tf.reduce_all([True, *(parts.is_finite(u.gradient) for u in updates)])
+
+
+def _lay_end_to_end(updates: list[Update]) -> None:
+    """Gives each sparse gradient the rows of all replicas, in one collective for all of them."""
+    if not updates:
+        return
+    pieces = [
+        [g.ids, g.factors, g.vectors] if isinstance(g, parts.OuterSlices) else [g.indices, g.values]
+        for g in (u.gradient for u in updates)
+    ]
+    sizes = [tf.shape(piece[0])[axis] for piece in pieces for axis in (0, -1)]
+    found = replicas.layouts(*sizes)
+    for piece, columns in zip(pieces, found[1::2], strict=True):
+        if len(piece) == 3:  # Each replica may have padded its bags or labels to another length.
+            missing = [tf.shape(piece[0])[0], tf.reduce_max(columns.sizes) - tf.shape(piece[0])[1]]
+            for i, filler in enumerate((-1, 0)):
+                padding = tf.fill(missing, tf.constant(filler, piece[i].dtype))
+                piece[i] = tf.concat([piece[i], padding], 1)
+    listed = [(rows, x) for rows, piece in zip(found[::2], pieces, strict=True) for x in piece]
+    wholes = iter(replicas.gather(listed))
+    for u, piece in zip(updates, pieces, strict=True):
+        ids, values, *vectors = (next(wholes) for _ in piece)
+        if vectors:
+            u.gradient = parts.OuterSlices(ids, values, vectors[0], u.gradient.dense_shape)
+        else:
+            u.gradient = tf.IndexedSlices(values, ids, u.gradient.dense_shape)
+
+
+def clips_by_norm(optimizer: Any) -> bool:
+    return (optimizer.clipnorm or optimizer.global_clipnorm or 0) > 0
+
+
+def clip(updates: list[Update], optimizer: Any) -> None:
+    """Clips as the optimizer's settings ask. A sparse gradient may gain rows of id -1."""
+    if (limit := optimizer.clipvalue or 0) > 0:
+        for u in updates:
+            if u.is_sparse:
+                rows = parts.sum_rows(u.gradient, u.variable.shape[0])
+                u.gradient = tf.IndexedSlices(
+                    tf.clip_by_value(rows.values, -limit, limit), rows.indices
+                )
+            else:
+                u.gradient = tf.clip_by_value(u.dense(), -limit, limit)
+    if not (clips_by_norm(optimizer) and updates):
+        return
+    late = [u for u in updates if tables.is_sharded(u.variable) and u.square is None]
+    for u, square in zip(late, replicas.total([u.own_square() for u in late]), strict=True):
+        u.square = square
+    squares = [
+        tf.cast(u.own_square() if u.square is None else u.square, tf.float64) for u in updates
+    ]
+    limit = optimizer.clipnorm or optimizer.global_clipnorm
+    if optimizer.global_clipnorm:
+        squares = [tf.add_n(squares)] * len(squares)
+    for u, square in zip(updates, squares, strict=True):
+        u.gradient = parts.scaled(u.gradient, limit / tf.maximum(tf.sqrt(square), limit))

@@ -1,0 +1,12 @@
+"""All that crosses between replicas, in the order of their ranks."""
+
+from keras_layers.replicas._collectives import after_all, check_same_step, share, total
+from keras_layers.replicas._context import (
+    check_distributed,
+    count,
+    rank,
+    scope_of,
+    shard_sizes,
+    spans_workers,
+)
+from keras_layers.replicas._gathers import Layout, gather, layouts, stack

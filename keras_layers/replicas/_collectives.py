@@ -1,0 +1,93 @@
+"""Sums over the replicas, and what their hosts tell each other. One replica needs none of it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_layers import _compat
+from keras_layers.replicas._context import count, rank, spans_workers
+from tf_ops.parts import HOST, host_sees_values, wide, with_gradient
+
+
+def with_all_local(function: Callable[[Any, Sequence[tf.Tensor]], Any], tensor: tf.Tensor) -> Any:
+    """`function(strategy, tensors)`, run once for this process with each replica's `tensor`."""
+
+    def merged(strategy: tf.distribute.Strategy, tensors: Any) -> Any:
+        return function(strategy, strategy.experimental_local_results(tensors))
+
+    with _compat.keeping_added_losses():
+        return tf.distribute.get_replica_context().merge_call(merged, (tf.identity(tensor),))
+
+
+def collective(function: Callable[..., list[tf.Tensor]], tensor: tf.Tensor) -> tf.Tensor:
+    """This replica's result, of a function that gives one for each local replica."""
+    local = _compat.replica_ids(tf.distribute.get_strategy()).index(rank())
+    return with_all_local(function, tensor)[local]
+
+
+def from_all_hosts(strategy: tf.distribute.Strategy, local: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Stacks a small tensor of each replica by rank, given the local ones. No device takes part."""
+    with tf.device(HOST):
+        if not spans_workers(strategy):
+            return tf.stack(local)
+        by_rank = dict(zip(_compat.replica_ids(strategy), local, strict=True))
+        ranks, absent = range(strategy.num_replicas_in_sync), tf.zeros_like(local[0])
+        return _compat.sum_over_hosts(strategy, tf.stack([by_rank.get(r, absent) for r in ranks]))
+
+
+def total(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Each of these floats summed over the replicas, in one collective. So is the gradient."""
+    if count() == 1 or not tensors:
+        return list(tensors)
+    dtype = max((wide(tensor.dtype) for tensor in tensors), key=lambda dtype: dtype.size)
+    widened = [tf.cast(tf.stop_gradient(tensor), dtype) for tensor in tensors]
+    if all(tensor.shape.is_fully_defined() for tensor in tensors):
+        with _compat.keeping_added_losses():
+            sums = tf.distribute.get_replica_context().all_reduce("sum", widened)
+    else:
+        joined = collective(_compat.sum_parts, tf.concat([tf.reshape(x, [-1]) for x in widened], 0))
+        sums = list(map(tf.reshape, pieces(joined, tensors), map(tf.shape, tensors)))
+    sums = [
+        tf.ensure_shape(tf.cast(x, t.dtype), t.shape) for x, t in zip(sums, tensors, strict=True)
+    ]
+    return with_gradient(
+        sums, tensors, lambda *upstream: total(list(map(tf.convert_to_tensor, upstream)))
+    )
+
+
+def share(own: tf.Tensor, summed: tf.Tensor) -> tf.Tensor:
+    """1/N of a sum over the replicas, with the gradient of this replica's own term.
+
+    Added up over the replicas, both are what one device would find.
+    """
+    if count() == 1:
+        return own
+    return with_gradient(summed / count(), [own], lambda upstream: [upstream])
+
+
+def after_all(tensor: tf.Tensor) -> Any:
+    """A scope whose ops wait for every local replica's `tensor`, and so run only if none raised."""
+    if not host_sees_values():  # Then nothing raises.
+        return contextlib.nullcontext()
+    local = with_all_local(lambda _, local: list(local), tensor) if count() > 1 else [tensor]
+    # The graph optimizer would drop a computation that was only a control input.
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=True, data=local)])
+
+
+def check_same_step(strategy: tf.distribute.Strategy, step: int) -> None:
+    """Workers restore their backups each for itself, and one may have been killed before saving."""
+    local = [tf.constant(step, tf.int64)] * len(strategy.extended.worker_devices)
+    steps = from_all_hosts(strategy, local).numpy().tolist()
+    if len(set(steps)) > 1:
+        raise ValueError(
+            f"The workers are at different steps, {steps}. Give each a copy of the same checkpoint."
+        )
+
+
+def pieces(joined: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Cuts the last axis into a piece for each tensor of `like`, as long as it has elements."""
+    ends = list(itertools.accumulate(map(tf.size, like), initial=0))
+    return [joined[..., start:end] for start, end in itertools.pairwise(ends)]

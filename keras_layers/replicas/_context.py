@@ -1,0 +1,45 @@
+"""Which replica is running, among which others."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+
+def count() -> int:
+    """The number of replicas that run the calling code in step."""
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def rank() -> int:
+    if count() == 1:
+        return 0
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
+    replicas = strategy.num_replicas_in_sync
+    return replicas > 1 and len(strategy.extended.worker_devices) < replicas
+
+
+def scope_of(variable: Any) -> contextlib.AbstractContextManager:
+    """The scope in which a new variable is distributed over the same replicas as this one."""
+    if isinstance(variable, tf.distribute.DistributedValues) and not tf.distribute.has_strategy():
+        return variable.distribute_strategy.scope()
+    return contextlib.nullcontext()
+
+
+def check_distributed(name: str, variable: tf.Variable) -> None:
+    """Each replica updates its own copy, so a variable that they share would step for each."""
+    if count() > 1 and not isinstance(variable, tf.distribute.DistributedValues):
+        raise ValueError(
+            f"'{name}' must have a copy on each of the {count()} replicas. Make the layers and the "
+            "optimizer in the scope of a MirroredStrategy or MultiWorkerMirroredStrategy."
+        )
+
+
+def shard_sizes(total: int, shards: int) -> list[int]:
+    """Shard `r` starts at `r * ceil(total / shards)`, so the last ones may be short or empty."""
+    most = -(-total // shards)
+    return [max(0, min(most, total - r * most)) for r in range(shards)]

@@ -1,0 +1,106 @@
+"""A head's scores over all classes, from stock ops alone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_layers import _compat, replicas, tables
+from tf_ops.parts import Scores, fold_chunks, local_variable, unit_vectors, wide
+
+_LOGIT_CHUNKS = 32  # `all_scores` reads a large table in this many parts.
+_LARGE_TABLE = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class StockRows:
+    """Stands in for a `RowSource`, with `tf.gather` for our kernel."""
+
+    source: Any
+
+    @classmethod
+    def of(cls, weight: Any) -> "StockRows":
+        return cls(local_variable(_compat.stored(weight)))
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.source.shape
+
+    def gather(self, ids: tf.Tensor, dtype: tf.DType, normalize: bool, padded: bool) -> tf.Tensor:
+        rows = tf.gather(self.source, ids)
+        return tf.cast(unit_vectors(rows) if normalize else rows, dtype)
+
+
+def _as_logits(scores: Scores, ids: tf.Tensor, scale: float) -> tf.Tensor:
+    return scale * tf.cast(scores.against(scores.rows(ids)), wide(scores.dtype))
+
+
+def _over_shards(
+    scores: Scores, weights: list[Any], of_part: Callable[[Scores, int, int], list[tf.Tensor]]
+) -> list[tf.Tensor]:
+    """The `[B, n]` results of `of_part(scores, first, count)` for all shards, side by side."""
+    shards = tables.shards_of(weights[0])
+    if not shards.split:
+        return of_part(scores, 0, shards.rows)
+    if replicas.count() == 1:
+        found = []
+        for of_weights in zip(*map(tables.local_parts, weights), strict=True):
+            rows: list[Any] = [StockRows(variable) for _, _, variable in of_weights]
+            bias = rows.pop() if scores.bias else None
+            found.append(
+                of_part(dataclasses.replace(scores, tables=rows, bias=bias), *of_weights[0][:2])
+            )
+        return [tf.concat(results, 1) for results in zip(*found, strict=True)]
+    shards.check_replicas()
+    batch = replicas.Layout.of(tf.shape(scores.inputs[0])[0])
+    results = of_part(scores.with_inputs(batch.gather(*scores.inputs)), *shards.span(shards.own))
+    columns = replicas.Layout.of(tf.shape(results[0])[1]).gather(*map(tf.transpose, results))
+    return [batch.own(tf.transpose(whole)) for whole in columns]
+
+
+def all_scores(scores: Scores, weights: list[Any], scale: float) -> tf.Tensor:
+    def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
+        size = max(-(-count // _LOGIT_CHUNKS), _LARGE_TABLE // weights[0].shape[-1], 1)
+        bounds = [(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+        return [tf.concat([_as_logits(scores, tf.range(*b), scale) for b in bounds], 1)]
+
+    return _over_shards(scores, weights, of_part)[0]
+
+
+def _top(values: tf.Tensor, real: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The best `k` and their places. NaN leads, so that it shows; -inf still beats padding."""
+    limit = tf.constant(values.dtype.max, values.dtype)  # Infinity would alarm checks of numerics.
+    keys = tf.where(
+        tf.equal(values, values), tf.clip_by_value(values, -limit / 2, limit / 2), limit
+    )
+    places = tf.math.top_k(tf.where(real, keys, -limit), k).indices
+    return tf.gather(values, places, batch_dims=1), places
+
+
+def best_scores(
+    scores: Scores, weights: list[Any], scale: float, k: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `k` best scores of each row and their ids. Of equal scores the lower id comes first."""
+
+    def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
+        def merge(best: list[tf.Tensor], start: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
+            inside = start + tf.range(tf.size(ids, tf.int64)) < count
+            filled = tf.range(k, dtype=tf.int64) < start
+            candidates = tf.concat([best[0], _as_logits(scores, ids, scale)], 1)
+            values, places = _top(candidates, tf.concat([filled, inside], 0), k)
+            kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
+            return [
+                values,
+                tf.where(places < k, kept, first + start + tf.cast(places - k, "int64")),
+            ]
+
+        shape = [tf.shape(scores.inputs[0])[0], k]
+        unfilled = [tf.zeros(shape, wide(scores.dtype)), tf.fill(shape, tf.constant(-1, tf.int64))]
+        return fold_chunks(scores, count, merge, unfilled)
+
+    values, ids = _over_shards(scores, weights, of_part)
+    if tables.is_sharded(weights[0]):
+        values, places = _top(values, ids >= 0, k)
+        ids = tf.gather(ids, places, batch_dims=1)
+    return values, ids

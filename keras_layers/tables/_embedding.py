@@ -1,0 +1,184 @@
+"""An `Embedding` layer that reads by rows in any model, and can pool them."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_layers import _compat
+from keras_layers.inputs import Setting, optional, passes_arguments_to, settings_of
+from keras_layers.tables._table import Table, rows_as, source_of
+from keras_layers.tables._updates import warn_of_whole_tables
+from tf_ops import parts
+
+COMBINERS = ("sum", "mean", "sqrtn")
+
+
+def has_plain_table(layer: keras.layers.Embedding) -> bool:
+    """Whether `layer.embeddings` is one variable of floats, and not computed from several."""
+    return not (layer.lora_enabled or layer.quantization_mode)
+
+
+def as_ids(inputs: tf.Tensor, rows: int) -> tf.Tensor:
+    ids = tf.cast(inputs, tf.int64)
+    return tf.where(ids < 0, ids + rows, ids)  # As in Keras, these count from the end.
+
+
+@keras.saving.register_keras_serializable("manyclass")
+@passes_arguments_to(keras.layers.Embedding)
+class Embedding(keras.layers.Embedding):
+    """`keras.layers.Embedding` at the cost of the rows in use. It exports as stock ops.
+
+    `layer(ids)` gives `[..., D]` for dense or ragged ids `[...]`. With a combiner it pools the last
+    axis of the ids, without making a row for each, and `layer(ids, weights)` weighs them.
+
+    Args:
+        input_dim: The number of rows.
+        output_dim: Their width, `D`.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`, as in `tf.nn.embedding_lookup_sparse`. Under
+            `mask_zero`, id 0 is left out. An empty bag gives zeros.
+        sharded: Whether each replica holds only its share of the rows and of their slots.
+        **kwargs: Those of Keras' layer, such as `mask_zero` and `embeddings_initializer`.
+
+    >>> layer = Embedding(1000, 2, combiner="mean", mask_zero=True, embeddings_initializer="ones")
+    >>> layer(tf.constant([[7, 9, 0], [0, 0, 0]])).numpy().tolist()
+    [[1.0, 1.0], [0.0, 0.0]]
+    """
+
+    combiner = Setting(optional(parts.as_choice), COMBINERS)
+    sharded = Setting(parts.as_bool, shapes_weights=True)
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        *,
+        combiner: str | None = None,
+        sharded: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        start = kwargs.pop("weights", None)
+        super().__init__(input_dim, output_dim, **kwargs)
+        self.combiner, self.sharded = combiner, sharded
+        if start is not None:
+            self.build()
+            self.set_weights(start if isinstance(start, list) and len(start) == 1 else [start])
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        if kwargs.get("name") != "embeddings" or "dtype" in kwargs:  # A quantized table has one.
+            return super().add_weight(*args, **kwargs)
+        options = {"sharded": self.sharded, "name": "embeddings"}
+        table = Table(kwargs["initializer"], kwargs["shape"], self.variable_dtype, **options)
+        table.regularizer, table.constraint = kwargs["regularizer"], kwargs["constraint"]
+        if self.sharded and table.regularizer:
+            raise ValueError("`sharded` rules out `embeddings_regularizer`. Use weight decay.")
+        return _compat.track_weight(self, table)
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.quantization_mode:
+            self._refuse_unless_stock("quantization")
+        super().build(input_shape)
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_unless_stock("LoRA")
+        super().enable_lora(*args, **kwargs)
+
+    def quantize(self, mode: Any = None, type_check: bool = True, **kwargs: Any) -> None:
+        self._refuse_unless_stock("quantization")
+        super().quantize(mode, type_check and type(self) is not Embedding, **kwargs)
+
+    def _refuse_unless_stock(self, feature: str) -> None:
+        if self.combiner or self.sharded:
+            raise NotImplementedError(f"`combiner` and `sharded` rule out {feature}.")
+
+    def call(self, inputs: Any, weights: Any = None) -> Any:
+        if weights is not None and self.combiner is None:
+            raise ValueError("`weights` need a `combiner`.")
+        if not has_plain_table(self):
+            return super().call(inputs)
+        if isinstance(inputs, tf.SparseTensor):
+            raise ValueError("The ids must be dense or ragged. Use `tf.RaggedTensor.from_sparse`.")
+        if _compat.is_in_fit():
+            warn_of_whole_tables(_compat.outermost_layer())
+        if not isinstance(inputs, tf.RaggedTensor):
+            return self._pooled(inputs, weights) if self.combiner else self._rows(inputs)
+        values, splits = inputs.flat_values, inputs.nested_row_splits
+        if weights is not None:
+            weights = _flat_like(weights, inputs)
+        if not self.combiner or values.shape.rank > 1:
+            return inputs.with_flat_values(self.call(values, weights))
+        sums = self._pooled(values, weights, splits[-1])
+        return tf.RaggedTensor.from_nested_row_splits(sums, splits[:-1], validate=False)
+
+    def _rows(self, inputs: tf.Tensor) -> tf.Tensor:
+        ids, dtype = as_ids(inputs, self.input_dim), tf.as_dtype(self.compute_dtype)
+        if _compat.is_exporting() and self.embeddings.shards == 1:
+            return tf.cast(tf.gather(_compat.stored(self.embeddings), ids), dtype)
+        return rows_as(self.embeddings, ids, dtype)
+
+    def _pooled(self, inputs: tf.Tensor, given: Any, splits: tf.Tensor | None = None) -> tf.Tensor:
+        """Of the last axis; or of flat ids, by their `splits`."""
+        if not inputs.shape.rank:
+            raise ValueError(f"The ids must have an axis to pool, got shape {inputs.shape}.")
+        dtype = tf.as_dtype(self.compute_dtype)
+        bags = None if splits is None else parts.bags_of(splits, inputs)
+
+        def summed(values: tf.Tensor, axis: int = -1) -> tf.Tensor:
+            if splits is None:
+                return parts.sum_along(values, axis)
+            return tf.math.unsorted_segment_sum(values, bags, tf.size(splits) - 1)
+
+        weights = tf.ones_like(inputs, parts.wide(dtype))
+        if given is not None:
+            given = parts.as_wide(given, dtype)
+            weights = parts.with_shape("weights", given, inputs, "one number for each id")
+        if self.mask_zero:
+            weights = tf.where(tf.not_equal(inputs, 0), weights, tf.zeros_like(weights))
+        if self.combiner != "sum":
+            size = summed(weights if self.combiner == "mean" else tf.square(weights))
+            size = tf.where(tf.equal(size, 0), tf.ones_like(size), size)
+            size = size if self.combiner == "mean" else tf.sqrt(size)
+            weights /= size[..., None] if splits is None else parts.take(size, bags)
+        if _compat.is_exporting() or self.embeddings.shards > 1:
+            rows = tf.cast(self._rows(inputs), weights.dtype)
+            return tf.cast(summed(rows * weights[..., None], -2), dtype)
+        ids, shape = as_ids(inputs, self.input_dim), tf.shape(inputs)
+        table, fixed = source_of(self.embeddings), given is None
+        if splits is not None or ids.shape.rank == 2:
+            return parts.pool_rows(table, ids, weights, splits, dtype, fixed)
+        ids, weights = (
+            tf.reshape(x, [parts.product_of(shape[:-1]), shape[-1]]) for x in (ids, weights)
+        )
+        sums = parts.pool_rows(table, ids, weights, None, dtype, fixed)
+        sums = tf.reshape(sums, tf.concat([shape[:-1], [self.output_dim]], 0))
+        return tf.ensure_shape(sums, self.compute_output_shape(inputs.shape))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """Pooled, an example always counts, and a step of a sequence does if it has any id."""
+        if not self.combiner:
+            return super().compute_mask(inputs, mask)
+        ragged = isinstance(inputs, tf.RaggedTensor) or getattr(inputs, "ragged", False)
+        if ragged or not self.mask_zero or len(inputs.shape) < 3:
+            return None
+        return keras.ops.any(keras.ops.not_equal(inputs, 0), -1)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*(input_shape[:-1] if self.combiner else input_shape), self.output_dim)
+
+    def compute_output_spec(self, inputs: Any, weights: Any = None) -> Any:
+        shape = self.compute_output_shape(inputs.shape)
+        ragged = getattr(inputs, "ragged", False) and len(shape) > 2
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **settings_of(self)}
+
+
+def _flat_like(weights: Any, ids: tf.RaggedTensor) -> tf.Tensor:
+    if not isinstance(weights, tf.RaggedTensor) or weights.ragged_rank != ids.ragged_rank:
+        raise ValueError(f"`weights` must be ragged like the ids, got {type(weights).__name__}.")
+    flat, message = weights.flat_values, "`weights` must have one number for each id"
+    for ours, theirs in zip(weights.nested_row_splits, ids.nested_row_splits, strict=True):
+        ours = parts.with_shape("weights", tf.cast(ours, theirs.dtype), theirs, "the ids' rows")
+        flat = parts.checked(flat, tf.equal(ours, theirs), message)
+    return flat

@@ -1,0 +1,56 @@
+"""Stock `Embedding` layers, whose tables an `EmbeddingModel` and a tied head read by rows."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_layers import _compat
+from keras_layers.tables._embedding import as_ids, has_plain_table
+from keras_layers.tables._table import Table, adopted, rows_as
+
+
+def embedding_layers(backbone: keras.Layer) -> list[keras.layers.Embedding]:
+    layers = _compat.layers_of(backbone)
+    return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+
+
+def table_of(layer: keras.layers.Embedding) -> Table:
+    if not has_plain_table(layer):
+        raise ValueError(f"`tie_to` rules out LoRA and quantization, got {layer}.")
+    return adopted(layer.embeddings)
+
+
+@dataclasses.dataclass
+class _CallByRows:
+    layer: keras.layers.Embedding
+    users: int = 0  # The replicas' steps overlap.
+
+    def __call__(self, inputs: Any) -> Any:
+        if not isinstance(inputs, tf.Tensor):
+            return type(self.layer).call(self.layer, inputs)
+        ids = as_ids(inputs, self.layer.input_dim)
+        return rows_as(table_of(self.layer), ids, tf.as_dtype(self.layer.compute_dtype))
+
+
+@contextlib.contextmanager
+def read_by_rows(backbone: keras.Layer) -> Iterator[None]:
+    """Outside it the layers are as they were, so that an export holds stock ops alone."""
+    calls = [
+        vars(layer).setdefault("call", _CallByRows(layer))
+        for layer in embedding_layers(backbone)
+        if type(layer).call is keras.layers.Embedding.call and has_plain_table(layer)
+    ]
+    calls = [call for call in calls if isinstance(call, _CallByRows)]
+    for call in calls:
+        call.users += 1
+    try:
+        yield
+    finally:
+        for call in calls:
+            call.users -= 1
+            if not call.users:
+                del vars(call.layer)["call"]
