@@ -7,12 +7,12 @@ import argparse
 import sys
 from pathlib import Path
 
+from benchmarks import scale
 from benchmarks.launcher import ROOT, Launcher, cores
 from benchmarks.model import Contender
 from benchmarks.plot import plot_class_count
 from benchmarks.report import successful, workload_report
 from benchmarks.runner import measure
-from benchmarks.scale import measure_scale
 from benchmarks.workloads import WORKLOADS
 
 SMALL_BY = 100
@@ -35,11 +35,7 @@ def _parse() -> argparse.Namespace:
     add("--out", type=Path, help="default: out/benchmarks, or its folder small")
     add("--plot", type=Path, help="the PNG that class_count writes; default: in --out")
     add("--peers-python", type=Path, default=ROOT / ".venv-peers/bin/python")
-    add = parser.add_argument_group("scale").add_argument
-    add("--classes", type=int, default=10_000_000)
-    add("--sample-rate", type=float, default=0.1)
-    add("--row-wise-adagrad", action="store_true", help="instead of momentum SGD")
-    add("--no-save", action="store_true", help="neither save nor reload")
+    scale.add_options(parser)
     args = parser.parse_args()
     if unknown := set(args.workloads) - {*WORKLOADS, "scale"}:
         parser.error(f"unknown workload {min(unknown)}; choose from {', '.join(WORKLOADS)}, scale")
@@ -63,8 +59,7 @@ def main() -> None:
     with Launcher(log, args.seconds / shrink, args.peers_python) as launcher:
         for name in args.workloads or WORKLOADS:
             if name == "scale":
-                settings = args.sample_rate, args.row_wise_adagrad, not args.no_save
-                report, ran = measure_scale(launcher, out, args.classes // shrink, *settings)
+                report, ran = scale.measure_scale(launcher, out, args, shrink)
             else:
                 workload = WORKLOADS[name](shrink)
                 results = measure(workload, launcher, selected, out / f"{name}.json")

@@ -54,6 +54,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--sample-rate", type=fraction, default=0.1, help="the share of classes in each step")
     add("--margin", choices=["arcface", "cosface", "adaface", "none"], default="arcface")
     add("--interclass-filter", type=fraction, help="negative cosines above this count as 0")
+    add("--storage", choices=["bfloat16"], help="keeps the centers in 16 bits")
     add("--flip-labels", type=fraction, default=0.0, help="the share of labels to make wrong")
     add("--epochs", type=positive, default=12)
     add("--batch-size", type=positive, default=128)
@@ -116,6 +117,7 @@ def make_model(args: argparse.Namespace, train: Photos, classes: int) -> keras.M
         margin=None if args.margin == "none" else args.margin,
         scale=32.0,
         interclass_filter=args.interclass_filter,
+        storage=args.storage,
     )
     model = keras_layers.EmbeddingModel(make_backbone(train.images.shape[1:]), head)
     steps = args.epochs * math.ceil(len(train.labels) / args.batch_size)

@@ -29,6 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--vocabulary", type=positive, default=30_000, help="the most words that get an id")
     add("--samples", type=positive, default=512, help="negatives in a step of sampled and nce")
     add("--dim", type=positive, default=128)
+    add("--storage", choices=["bfloat16"], help="keeps the table in 16 bits")
     add("--length", type=positive, default=32, help="words in a sequence")
     add("--batch-size", type=positive, default=32)
     add("--steps", type=positive, default=600)
@@ -52,7 +53,7 @@ def split(ids: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 def make_model(args: argparse.Namespace, frequencies: np.ndarray) -> keras.Model:
     classes = len(frequencies)
-    embedding = keras.layers.Embedding(classes, args.dim)
+    embedding = keras_layers.Embedding(classes, args.dim, storage=args.storage)
     words = keras.Input([None], dtype="int32")
     states = keras.layers.GRU(args.dim, return_sequences=True)(embedding(words))
     backbone = keras.Model(words, keras.layers.Dense(args.dim)(states))

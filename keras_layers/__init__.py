@@ -10,10 +10,12 @@ from keras_layers.losses import (
     MarginCrossEntropy,
 )
 from keras_layers.optimizers import LazyAdagrad, LazyAdam, LazySGD
+from keras_layers.saving import Checkpoint
 from keras_layers.tables import Embedding, Table
 from keras_layers.training import EmbeddingModel, Verification
 
 __all__ = [
+    "Checkpoint",
     "CosineDense",
     "CrossEntropy",
     "Embedding",

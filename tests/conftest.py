@@ -1,6 +1,7 @@
 """Settings that must be in place before TensorFlow starts, which tests/native never loads."""
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Subprocesses need the GPU too.
+
+gc.set_threshold(50_000)  # Tracing makes objects by the million.
 
 LOGICAL_CPUS = 4
 NATIVE_TESTS = Path(__file__).parent / "native"
@@ -27,6 +30,12 @@ def start_tensorflow():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: has inputs too big for the emulated CUDA kernels")
+
+
+def pytest_runtest_logfinish():
+    """Dead graphs slow TensorFlow down, and each full collection would visit all live ones."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collectstart(collector):

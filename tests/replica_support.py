@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import os
+import multiprocessing
 import socket
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import forked
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import keras_layers
@@ -27,6 +27,11 @@ LABELS = [
     [-100, -100, -100],
     [5, 6, 7, 10, 11, 12, 13, 15, 16, 18, 20, 21],  # More distinct labels than samples.
 ]
+
+
+def slow(*values, **options):
+    """Parameters beyond the covering sample, which `make test-slow` adds."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 @functools.cache
@@ -168,20 +173,23 @@ def free_addresses(count):
 
 
 def run_together(*commands, code=0):
-    """Runs Python once for each list of arguments, all at once, and returns what each printed."""
-    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "no_proxy": "127.0.0.1"}
+    """Runs a script for each list of a path and arguments, all at once. Gives what each printed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["keras"])  # Which takes most of a short run's time.
     with tempfile.TemporaryDirectory() as folder:
-        logs, processes = [Path(folder, str(i)) for i in range(len(commands))], []
+        logs = [Path(folder, str(i)) for i in range(len(commands))]
+        processes = [
+            context.Process(target=forked.run, args=(log, *map(str, command)))
+            for command, log in zip(commands, logs, strict=True)
+        ]
         try:
-            for command, log in zip(commands, logs, strict=True):
-                with log.open("w") as out:
-                    command = [sys.executable, *map(str, command)]
-                    processes.append(subprocess.Popen(command, stdout=out, stderr=out, env=env))
-            for process, log in zip(processes, logs, strict=True):
-                assert process.wait(timeout=400) == code, log.read_text()[-6000:]
-        finally:
             for process in processes:
+                process.start()
+            for process, log in zip(processes, logs, strict=True):
+                process.join(400)
+                assert process.exitcode == code, log.read_text()[-6000:]
+        finally:
+            for process in filter(lambda process: process.is_alive(), processes):
                 process.kill()
-                process.wait()
+                process.join()
         return [log.read_text() for log in logs]

@@ -21,6 +21,7 @@ FOLDERS = [
     "losses",
     "serving",
     "heads",
+    "saving",
     "training",
 ]
 SOURCES = sorted(path for path in ROOT.glob("keras_layers/*/*.py"))

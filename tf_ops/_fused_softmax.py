@@ -24,7 +24,9 @@ tf.no_gradient("Manyclass>LinearCrossEntropy")
 
 def _fuses(scores: Scores) -> bool:
     table, *others = scores.tables
-    plain = not (others or scores.normalize or scores.link) and table.shape.rank == 2
+    plain = (
+        not (others or scores.normalize or scores.link or table.storage) and table.shape.rank == 2
+    )
     fits = table.dtype == scores.dtype == tf.float32 and 0 < (table.shape[0] or 0) <= MOST_CLASSES
     # XLA would copy the table's gradient at the branch, and on a GPU cuBLAS is faster.
     suits = not _internals.in_xla() and not has_gpu()

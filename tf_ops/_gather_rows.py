@@ -19,18 +19,25 @@ class RowSource:
     """A tensor, or the current replica's copy of a variable, as the ops take it."""
 
     source: tf.Tensor  # The tensor, or the variable's handle.
-    dtype: tf.DType
+    dtype: tf.DType  # Of its values and its gradient.
     shape: tf.TensorShape
+    storage: tf.DType | None = None  # bfloat16, if a float32 table is stored so.
+    frozen: bool = False  # Whether a dense gradient would be wasted on it.
 
     @classmethod
     def of(cls, value: Any, name: str = "table") -> "RowSource":
         if not isinstance(value, tf.Variable) and hasattr(value, "handle"):
-            value = value.value  # A wrapper of a variable, such as a Keras weight.
+            inner = cls.of(value.value, name)  # It wraps a variable, as a Keras weight does.
+            return inner.as_float32() if getattr(value, "storage", None) else inner
         if not isinstance(value, tf.Variable):
             value = as_tensor(name, value)
             return cls(value, value.dtype, value.shape)
         check_dtype(name, value.dtype, FLOATS)
         return cls(_internals.watched_handle(value), value.dtype, value.shape)
+
+    def as_float32(self) -> "RowSource":
+        """The float32 table that this bfloat16 one stores."""
+        return dataclasses.replace(self, dtype=tf.float32, storage=self.dtype)
 
     def dense_shape(self, dtype: tf.DType = tf.int64) -> tf.Tensor:
         return shape_of_source(self.source, dtype)
@@ -39,11 +46,13 @@ class RowSource:
         """What to pass to `with_gradient`, to give the table a dense gradient."""
         if self.source.dtype == tf.resource and (_internals.in_xla() or _internals.in_saving()):
             # Neither XLA nor a reloaded SavedModel can give such a gradient to a handle.
-            return tf.raw_ops.ReadVariableOp(resource=self.source, dtype=self.dtype)
+            return tf.raw_ops.ReadVariableOp(resource=self.source, dtype=self.storage or self.dtype)
         return self.source
 
     def read_type(self, dtype: tf.DType) -> tf.DType:
-        """The kernels round a float32 table to a half type, and convert no other."""
+        """The kernels round float32 to a half type and widen bfloat16, and convert no other."""
+        if self.storage:
+            return dtype if dtype == self.storage else self.dtype
         return dtype if self.dtype == tf.float32 and dtype.size == 2 else self.dtype
 
     def read(

@@ -67,7 +67,7 @@ class NceCosts:
             negatives,
             offsets,
             expected,
-            list(inputs),
+            [tf.cast(x, t.read_type(x.dtype)) for x, t in zip(inputs, tables, strict=True)],
             [table.source for table in tables],
             Table=tables[0].dtype if tables else offsets.dtype,
             num_classes=self.noise.num_classes,

@@ -18,6 +18,7 @@ def update_rows(
     slots: Sequence[tf.Variable] = (),
     *,
     enabled: tf.Tensor | None = None,
+    key: tf.Tensor | None = None,
     rate: Any = 0.0,
     shrink: Any = 0.0,
     coupled_decay: Any = 0.0,
@@ -29,6 +30,9 @@ def update_rows(
 
     Nothing changes if the scalar `enabled` is false. A branch would do the same, but it makes the
     host wait for a GPU, and XLA could copy the table for it.
+
+    With a `key` (two words of a seed, and the shard's first row), a bfloat16 table takes a float32
+    gradient, and is rounded stochastically.
     """
     settings = (rate, shrink, coupled_decay, first, second, epsilon)
     rest = (
@@ -40,10 +44,17 @@ def update_rows(
     ids = gradient.ids if outer else tf.cast(gradient.indices, tf.int64)
     if enabled is not None:
         ids = tf.where(enabled, ids, tf.constant(-1, tf.int64))
+    dtype = table.dtype if key is None else tf.float32
     if outer:
-        factors, vectors = as_wide(gradient.factors, table.dtype), gradient.vectors
-        raw.manyclass_update_outer_rows(
-            factors, ids, tf.cast(vectors, table.dtype), *rest, rule=rule
-        )
+        given = [as_wide(gradient.factors, dtype), ids, tf.cast(gradient.vectors, dtype), *rest]
     else:
-        raw.manyclass_update_rows(ids, tf.cast(gradient.values, table.dtype), *rest, rule=rule)
+        given = [ids, tf.cast(gradient.values, dtype), *rest]
+    name = f"manyclass_update{'' if key is None else '_rounded'}{'_outer' * outer}_rows"
+    getattr(raw, name)(*([] if key is None else [key]), *given, rule=rule)
+
+
+def fill_rows(
+    table: tf.Variable, key: Sequence[int], settings: Sequence[float], normal: bool
+) -> None:
+    """Gives every element a random value. cc/common/fill_rows.h describes the arguments."""
+    raw.manyclass_fill_rows(key, settings, table.handle, normal=normal)

@@ -41,4 +41,4 @@ from tf_ops._sparse_gradients import (
     sum_rows,
 )
 from tf_ops._true_classes import TrueClasses, take
-from tf_ops._update_rows import update_rows
+from tf_ops._update_rows import fill_rows, update_rows

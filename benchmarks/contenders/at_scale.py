@@ -1,8 +1,10 @@
 """The life of a very large Partial FC model, with the time and peak memory of each phase."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,45 +15,90 @@ from benchmarks.clock import Clock
 from benchmarks.contenders import ours
 
 VERSION = ours.VERSION
-BATCH = 128
+BATCH, STEPS = 128, 5
+CHUNK = 2**24
 
 
 @contextlib.contextmanager
 def _phase(phases: dict[str, Any], name: str) -> Iterator[dict[str, float]]:
     memory.reset_peak()
-    began = time.perf_counter()
-    yield phases.setdefault(name, {})
+    phases[name], began = {"before_mb": memory.peak_mb()}, time.perf_counter()
+    yield phases[name]
     phases[name] |= {"seconds": time.perf_counter() - began, "peak_mb": memory.peak_mb()}
 
 
-def _loss(model: keras.Model, dim: int, classes: int) -> float:
-    return model.evaluate(ours.dataset(BATCH, dim, classes, 1), verbose=0, return_dict=True)["loss"]
+def _model(dim: int, classes: int, rate: float, storage: Any, momentum: bool) -> keras.Model:
+    model = ours.embedding_model(dim, classes, rate, storage=storage)
+    model.compile(
+        keras.optimizers.SGD(inputs.LEARNING_RATE, inputs.MOMENTUM),
+        head_optimizer=None if momentum else keras_layers.LazyAdagrad(0.1, row_wise=True),
+    )
+    model.optimizer.build(model.trainable_variables)
+    return model
 
 
-def train(
-    _: Clock, dim: int, classes: int, rate: float, steps: int, row_wise: bool, path: str | None
-) -> dict[str, Any]:
+def _batches(model: keras.Model, steps: int) -> Any:
+    return ours.dataset(BATCH, model.head.table.shape[1], model.head.num_classes, steps)
+
+
+def _loss(model: keras.Model) -> float:
+    return model.evaluate(_batches(model, 1), verbose=0, return_dict=True)["loss"]
+
+
+def _uncached(path: Path) -> list[Path]:
+    """The files at or under this path, after the system has been told to forget their contents."""
+    files = [file for file in [path, *path.rglob("*")] if file.is_file()]
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return files
+
+
+def _time_the_disk(phases: dict[str, Any], saves: Path) -> None:
+    """One plain file, as large as the save."""
+    size, plain = sum(file.stat().st_size for file in _uncached(saves)), saves.with_name("plain")
+    chunk = bytearray(os.urandom(CHUNK))
+    with _phase(phases, "write as many bytes"), plain.open("wb", 0) as file:
+        for start in range(0, size, CHUNK):
+            file.write(memoryview(chunk)[: size - start])
+        os.fsync(file.fileno())
+    _uncached(plain)
+    with _phase(phases, "read as many bytes"), plain.open("rb", 0) as file:
+        while file.readinto(chunk):
+            pass
+    plain.unlink()
+
+
+def train(_: Clock, paths: dict[str, str], **settings: Any) -> dict[str, Any]:
     phases: dict[str, Any] = {}
     with _phase(phases, "build"):
-        model = ours.embedding_model(dim, classes, rate)
-        model.compile(
-            keras.optimizers.SGD(inputs.LEARNING_RATE, inputs.MOMENTUM),
-            head_optimizer=keras_layers.LazyAdagrad(0.1, row_wise=True) if row_wise else None,
-        )
-    with _phase(phases, f"train {steps} steps"):
-        model.fit(ours.dataset(BATCH, dim, classes, steps), verbose=0)
+        model = _model(**settings)
+    with _phase(phases, f"train {STEPS} steps"):
+        model.fit(_batches(model, STEPS), verbose=0)
     with _phase(phases, "evaluate") as phase:
-        phase["loss"] = _loss(model, dim, classes)
-    if path:
-        with _phase(phases, "save"):
-            model.save(path)
+        phase["loss"] = _loss(model)
+    for name, path in paths.items():
+        with _phase(phases, f"save {name}"):
+            if name == "checkpoint":
+                keras_layers.Checkpoint(path).save(model)
+            else:
+                (model.save if name == "keras" else model.save_weights)(path)
+        if name == "checkpoint":
+            _time_the_disk(phases, Path(path))
     return {"phases": phases}
 
 
-def reload(_: Clock, dim: int, classes: int, path: str) -> dict[str, Any]:
+def reload(_: Clock, name: str, path: str, **settings: Any) -> dict[str, Any]:
     phases: dict[str, Any] = {}
-    with _phase(phases, "reload"):
-        model = keras.saving.load_model(path)
-    with _phase(phases, "evaluate again") as phase:
-        phase["loss"] = _loss(model, dim, classes)
+    model = None if name == "keras" else _model(**settings)
+    _uncached(Path(path))
+    with _phase(phases, f"load {name}"):
+        if model is None:
+            model = keras.saving.load_model(path)
+        elif name == "checkpoint":
+            keras_layers.Checkpoint(path).restore(model)
+        else:
+            model.load_weights(path)
+    with _phase(phases, f"evaluate from {name}") as phase:
+        phase["loss"] = _loss(model)
     return {"phases": phases}

@@ -15,10 +15,10 @@ from benchmarks.contenders.graph import time_function, time_gradients, time_trai
 VERSION = f"manyclass on {tf_ops.build_info()['simd']}"
 
 
-def embedding_model(dim: int, classes: int, rate: float) -> keras.Model:
+def embedding_model(dim: int, classes: int, rate: float, **options: Any) -> keras.Model:
     """Partial FC behind a backbone that costs nothing, yet needs the embeddings' gradient."""
     backbone = keras.Sequential([keras.Input([dim]), keras.layers.LayerNormalization()])
-    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim)
+    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim, **options)
     return keras_layers.EmbeddingModel(backbone, head)
 
 

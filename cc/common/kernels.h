@@ -4,6 +4,7 @@
 
 #include "common/class_center_sample.h"
 #include "common/cross_entropy.h"
+#include "common/fill_rows.h"
 #include "common/gather_rows.h"
 #include "common/kth_value.h"
 #include "common/linear_cross_entropy.h"
@@ -18,6 +19,7 @@
   X(ClassCenterSample)        \
   X(CrossEntropy)             \
   X(CrossEntropyGrad)         \
+  X(FillRows)                 \
   X(GatherRows)               \
   X(GatherRowsGrad)           \
   X(KthValue)                 \

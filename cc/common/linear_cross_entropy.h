@@ -23,11 +23,19 @@ struct LinearCrossEntropyArgs {
   const float* bias;       // [classes]
   const int64_t* labels;   // [rows]
   const float* weights;    // [rows]
-  const float* smoothing;  // One number.
+  const float* smoothing;  // One number; if `capped`, the cap and the z-loss follow it.
   int64_t rows, width, classes, ignore_index;
 
   float *loss, *plain_loss, *ahead;  // [rows], as SoftmaxCrossEntropy gives them.
   float *for_inputs, *for_table, *for_bias;
+  bool capped, frozen;  // A frozen table gets no gradient.
+
+  MC_INLINE SoftmaxSettings<float> Settings() const {
+    return {1, smoothing[0], INFINITY, capped ? smoothing[1] : 0, capped ? smoothing[2] : 0};
+  }
+  MC_INLINE int64_t TableGradientBytes() const {
+    return frozen ? 0 : classes * width * static_cast<int64_t>(sizeof(float));
+  }
 
   // The softmax of `count` rows from `first` on. It writes their three results, and `slopes`.
   MC_INLINE SoftmaxCrossEntropyArgs Softmax(int64_t first, int64_t count, const float* logits,

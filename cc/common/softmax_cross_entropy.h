@@ -29,10 +29,25 @@ struct Span {
 
 template <class A>
 struct SoftmaxSettings {
-  A scale;      // logit = scale * score
-  A smoothing;  // The share of the label that is spread over all classes.
-  A filter;     // Another class's score above this counts as 0, and gets no gradient.
+  A scale;       // logit = scale * score
+  A smoothing;   // The share of the label that is spread over all classes.
+  A filter;      // Another class's score above this counts as 0, and gets no gradient.
+  A cap = 0;     // Unless 0, cap * tanh(score / cap) stands for the score, except in the ranks.
+  A z_loss = 0;  // The loss gains z_loss * logsumexp(logits)^2.
 };
+inline constexpr int64_t kShortSettingsSize = 3, kSoftmaxSettingsSize = 5;
+
+template <class A>
+struct Capped {
+  A value, slope;
+};
+
+template <class A>
+MC_INLINE Capped<A> WithCap(A score, A cap) {
+  if (cap == 0) return {score, 1};
+  const A share = std::tanh(score / cap);
+  return {cap * share, 1 - share * share};
+}
 
 // The scores that tie with a label's own. They are several if that was rounded another way.
 template <class A>
@@ -75,7 +90,8 @@ MC_INLINE RowStats<A> WithFiniteShift(RowStats<A> stats) {
   return stats;
 }
 
-// d loss / d score is `target` at the label, and others * exp(logit - shift) + uniform elsewhere.
+// d loss / d score is `target` at the label. Elsewhere it is others * exp(logit - shift) + uniform,
+// times the slope of the cap.
 template <class A>
 struct RowSlopes {
   A shift, others, uniform, target;
@@ -93,11 +109,14 @@ struct SoftmaxRows {
   // [columns], or null if the columns are in the order of their ids. It only settles ties, in the
   // part that holds the label.
   const int64_t* ids = nullptr;
+  bool short_settings = false;  // Whether they end before the cap.
 
   // The largest finite filter stands for none.
   template <class A>
   MC_INLINE SoftmaxSettings<A> Settings() const {
-    auto found = *static_cast<const SoftmaxSettings<A>*>(settings);
+    const A* given = static_cast<const A*>(settings);
+    SoftmaxSettings<A> found = {given[0], given[1], given[2]};
+    if (!short_settings) found.cap = given[3], found.z_loss = given[4];
     if (found.filter == static_cast<A>(kLargest<A>)) found.filter = static_cast<A>(INFINITY);
     return found;
   }
@@ -136,7 +155,7 @@ struct SoftmaxCrossEntropyArgs {
   int64_t margin_stride;
 
   void* loss;        // [rows]: 0 if ignored, NaN if the label is out of range.
-  void* plain_loss;  // [rows]: the same without margin or smoothing.
+  void* plain_loss;  // [rows]: the same without margin, smoothing or z-loss.
   void* ahead;       // [rows]
   void* slopes;      // [rows] of RowSlopes
 };
@@ -164,23 +183,34 @@ MC_INLINE void FinishRow(const SoftmaxCrossEntropyArgs& args, int64_t row, RowSt
   const auto settings = args.in.Settings<A>();
   const double scale = settings.scale, smoothing = settings.smoothing, sum = stats.sum;
   const double log_sum = std::log(sum);
-  Target target = {stats.target, 1};
+  const auto own = WithCap<double>(stats.target, settings.cap);
+  Target target = {own.value, 1};
   Logistic<double> miss = LogisticOf((stats.shift - scale * target.value) + log_sum);
   plain_loss = static_cast<A>(miss.softplus);
   if (args.margin != Margin::kNone) {
     const A* m = static_cast<const A*>(args.margins) + row * args.margin_stride;
-    target = WithMargin(args.margin, stats.target, m[0], m[1], m[2]);
+    target = WithMargin(args.margin, own.value, m[0], m[1], m[2]);
     miss = LogisticOf((stats.shift - scale * target.value) + log_sum);
   }
   const double share = smoothing / static_cast<double>(args.in.span->num_classes);
   const double spread = (smoothing - share) * scale * target.value - share * stats.total;
   // An impossible target costs infinity, where the sum with `spread` would be NaN.
   const bool smooth = smoothing != 0 && miss.softplus != static_cast<double>(INFINITY);
-  loss = static_cast<A>(smooth ? miss.softplus + spread : miss.softplus);
+  double cost = smooth ? miss.softplus + spread : miss.softplus;
+  double others = miss.sigmoid, for_target = smoothing - share - miss.sigmoid;
+  if (settings.z_loss != 0) {
+    const double normalizer =
+        miss.sigmoid == 1 ? stats.shift + log_sum : scale * target.value + miss.softplus;
+    const double slope = 2 * settings.z_loss * normalizer;
+    cost += settings.z_loss * normalizer * normalizer;
+    others += slope * miss.sigmoid;
+    for_target += slope * (1 - miss.sigmoid);
+  }
+  loss = static_cast<A>(cost);
   ahead = stats.target == stats.target ? stats.ahead : static_cast<A>(NAN);
-  slopes = {SafeShift(stats.shift), static_cast<A>(sum == 0 ? 0 : scale * miss.sigmoid / sum),
+  slopes = {SafeShift(stats.shift), static_cast<A>(sum == 0 ? 0 : scale * others / sum),
             static_cast<A>(-scale * share),
-            static_cast<A>(scale * target.slope * (smoothing - share - miss.sigmoid))};
+            static_cast<A>(scale * target.slope * own.slope * for_target)};
 }
 
 }  // namespace manyclass

@@ -129,13 +129,19 @@ void VisitNumber(DType type, Visit visit) {
   VisitFloat(type, visit);
 }
 
-// Calls visit(T{}, Table{}). A table has the compute type, or is float32 beside a half type.
+// Calls visit(T{}, Table{}). A table has the compute type, or is float32 beside a half type, or is
+// bfloat16 beside float32.
 template <class Visit>
 void VisitWithTable(DType compute, DType table, Visit visit) {
   VisitFloat(compute, [&](auto t) {
     if (table == compute) return visit(t, t);
     if (table == DType::kFloat32 && sizeof(t) == 2) return visit(t, Wide<decltype(t)>{});
-    throw BadInput("a table must have the inputs' type, or be float32 beside half inputs");
+    if constexpr (std::is_same_v<decltype(t), float>) {
+      if (table == DType::kBFloat16) return visit(t, BFloat16{});
+    }
+    throw BadInput(
+        "a table must have the inputs' type, or be float32 beside half inputs, or bfloat16 beside "
+        "float32 ones");
   });
 }
 

@@ -6,7 +6,7 @@
 #ifndef MANYCLASS_COMMON_UPDATE_ROWS_H_
 #define MANYCLASS_COMMON_UPDATE_ROWS_H_
 
-#include "common/types.h"
+#include "common/row_bits.h"
 
 namespace manyclass {
 
@@ -96,15 +96,43 @@ struct UpdateRowsArgs {
   void* table;             // [table_rows, width] of T
   void* slots[kMaxSlots];  // Like the table; [table_rows] for kRowAdagrad.
   DType slot_type;         // T, or float32 beside a half type, in which squares would underflow.
+  // If given, T is float32, but the table and the slots of its shape are bfloat16.
+  const TableKey* rounding = nullptr;
 };
 
-// Calls visit(T{}, Slot{}, RuleTag).
+// Turns the results for one row into what is stored.
+template <bool kAtRandom>
+struct Rounding {
+  RowBits bits;
+
+  MC_INLINE Rounding(const UpdateRowsArgs& args, int64_t id) {
+    if constexpr (kAtRandom) bits = RowBits::Of(*args.rounding, id);
+  }
+
+  // `part` is 0 for the weight, and then counts the slots.
+  template <class To, class A>
+  MC_INLINE To Round(A x, int64_t column, int part) const {
+    if constexpr (kAtRandom && std::is_same_v<To, BFloat16>) {
+      const auto at = static_cast<uint32_t>(column);
+      return RoundAtRandom(x, (part < 2 ? bits.First(at) : bits.Second(at)) >> (part % 2 * 16));
+    } else {
+      return Narrow<To>(x);
+    }
+  }
+};
+
+// Calls visit(T{}, Table{}, Slot{}, RuleTag). Table differs from T only if it rounds at random.
 template <class Visit>
 void VisitUpdate(const UpdateRowsArgs& args, Visit visit) {
-  VisitWithTable(args.gradient.type, args.slot_type, [&](auto t, auto slot) {
-    VisitRule(args.rule, [&](auto rule) {
-      constexpr bool kHasSlots = SlotsOf(decltype(rule)::value) > 0;
-      visit(t, std::conditional_t<kHasSlots, decltype(slot), decltype(t)>{}, rule);
+  VisitRule(args.rule, [&](auto rule) {
+    constexpr Rule kRule = decltype(rule)::value;
+    if (args.rounding != nullptr) {
+      using Slot = std::conditional_t<kRule == Rule::kRowAdagrad, float, BFloat16>;
+      return visit(float{}, BFloat16{}, Slot{}, rule);
+    }
+    VisitFloat(args.gradient.type, [&](auto t) {
+      using Wider = std::conditional_t<(SlotsOf(kRule) > 0), Wide<decltype(t)>, decltype(t)>;
+      args.slot_type == args.gradient.type ? visit(t, t, t, rule) : visit(t, t, Wider{}, rule);
     });
   });
 }

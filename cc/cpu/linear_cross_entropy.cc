@@ -109,6 +109,7 @@ struct Block {
       }
     }
     const auto nothing = Splat<float>(-INFINITY), zero = Splat(0.f), one = Splat(1.f);
+    const float cap = args.Settings().cap;
     for (int64_t r = 0; r < lanes; r += kStep) {
       const auto labels = Load(label + r, All()), to_beat = Load(own_score + r, All());
       auto largest = nothing, sum = zero, own = zero, total = zero, ahead = zero;
@@ -118,9 +119,10 @@ struct Block {
         const auto is_own = hn::Eq(id, labels);
         const auto wins = hn::Or(hn::And(hn::Lt(id, labels), hn::Ge(logit, to_beat)),
                                  hn::AndNot(is_own, hn::Gt(logit, to_beat)));
-        const auto other = hn::IfThenElse(is_own, nothing, logit);
+        const auto capped = SoftCap(logit, cap);
+        const auto other = hn::IfThenElse(is_own, nothing, capped);
         own = hn::IfThenElse(is_own, logit, own);
-        total = hn::Add(total, hn::IfThenZeroElse(is_own, logit));
+        total = hn::Add(total, hn::IfThenZeroElse(is_own, capped));
         ahead = hn::Add(ahead, hn::IfThenElseZero(wins, one));
         largest = hn::Max(largest, other);
         Store(other, logits + c * kRows + r, All());
@@ -144,23 +146,25 @@ struct Block {
   // Adds the part of the classes [begin, end) to the gradients. `for_inputs` is [width, kRows].
   void Backward(int64_t begin, int64_t end, float* for_inputs) const {
     const int64_t width = args.width;
+    const float cap = args.Settings().cap;
     for (int64_t c = begin; c < end; ++c) {
       auto total = Splat(0.f);
       PrefetchRow(logits + (c + 8) * kRows, kRows);
       for (int64_t r = 0; r < lanes; r += kStep) {
         const auto labels = Load(label + r, All());
-        const auto power =
-            Exp(hn::Sub(Load(logits + c * kRows + r, All()), Load(shift + r, All())));
+        const auto logit = Load(logits + c * kRows + r, All());
+        const auto power = Exp(hn::Sub(logit, Load(shift + r, All())));
+        const auto of_other = hn::MulAdd(power, Load(others + r, All()), Load(uniform + r, All()));
         const auto slope =
             hn::IfThenElse(hn::Eq(labels, Splat(static_cast<float>(c))), Load(target + r, All()),
-                           hn::MulAdd(power, Load(others + r, All()), Load(uniform + r, All())));
+                           ThroughCap(of_other, logit, cap));
         const auto kept = hn::IfThenZeroElse(hn::Lt(labels, Splat(0.f)), slope);
         total = hn::Add(total, kept);
         Store(kept, logits + c * kRows + r, All());
       }
       args.for_bias[c] += Sum(total);
     }
-    for (int64_t c = begin; c < end; c += kHeight) {
+    for (int64_t c = begin; c < end && !args.frozen; c += kHeight) {
       for (int64_t d = 0; d < width; d += kWidth) {
         Tile<true>({logits + c * kRows, kRows, 1}, panels + d * kRows, kWidth,
                    args.for_table + c * width + d, width, std::min<int64_t>(kHeight, end - c),
@@ -192,7 +196,7 @@ void LinearCrossEntropy(const Device& device, const LinearCrossEntropyArgs& args
       }
     });
   };
-  Zero(device, args.for_table, args.classes * width * sizeof(float));
+  Zero(device, args.for_table, args.TableGradientBytes());
   Zero(device, args.for_bias, args.classes * sizeof(float));
   Block block = {args, device.scratch.Take<float>(args.classes * kRows),
                  device.scratch.Take<float>(width * kRows),
@@ -201,7 +205,7 @@ void LinearCrossEntropy(const Device& device, const LinearCrossEntropyArgs& args
   auto* stats = device.scratch.Take<RowStats<float>>(parts * kRows);
   float* for_inputs = device.scratch.Take<float>(parts * width * kRows);
   const Span span = {0, args.classes, args.classes};
-  const SoftmaxSettings<float> settings = {1, *args.smoothing, INFINITY};
+  const SoftmaxSettings<float> settings = args.Settings();
 
   for (int64_t first = 0; first < args.rows; first += kRows) {
     RowSlopes<float> slopes[kRows];

@@ -209,6 +209,31 @@ HWY_INLINE V Exp(V x) {
                             hn::Mul(ExpSeries<0, kSingle ? 7 : 13>(r), power));
 }
 
+// tanh(x), within 8 units in the last place.
+template <class V>
+HWY_INLINE V Tanh(V x) {
+  using A = hn::TFromV<V>;
+  const V y = hn::Mul(hn::Abs(x), Splat<A>(-2));
+  const V near_zero = hn::Mul(y, ExpSeries<1, sizeof(A) == 4 ? 7 : 13>(y));
+  const V expm1 =
+      hn::IfThenElse(hn::Gt(y, Splat<A>(-0.34)), near_zero, hn::Sub(Exp(y), Splat<A>(1)));
+  return hn::CopySign(hn::Div(expm1, hn::Add(expm1, Splat<A>(2))), x);
+}
+
+// WithCap's value for each lane.
+template <class V>
+HWY_INLINE V SoftCap(V scores, hn::TFromV<V> cap) {
+  return cap == 0 ? scores : hn::Mul(Tanh(hn::Mul(scores, Splat(1 / cap))), Splat(cap));
+}
+
+// A gradient for what SoftCap gave, as one for what it took.
+template <class V>
+HWY_INLINE V ThroughCap(V gradient, V capped, hn::TFromV<V> cap) {
+  if (cap == 0) return gradient;
+  const V share = hn::Mul(capped, Splat(1 / cap));
+  return hn::NegMulAdd(hn::Mul(share, share), gradient, gradient);
+}
+
 template <int kFrom, int kLast, class V>
 HWY_INLINE V AtanhSeries(V square) {
   const V coefficient = Splat<hn::TFromV<V>>(2.0 / kFrom);

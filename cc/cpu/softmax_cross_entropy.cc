@@ -31,7 +31,7 @@ RowStats<A> BlockStats(const T* scores, int64_t count, int64_t label, const Leve
       above += hn::CountTrue(d, hn::Gt(rival, Splat(level.high)));
       reaching += hn::CountTrue(d, hn::Ge(rival, Splat(level.low)));
       const auto filtered = hn::IfThenZeroElse(hn::Gt(score, Splat(settings.filter)), score);
-      const auto logit = hn::Mul(filtered, Splat(settings.scale));
+      const auto logit = hn::Mul(SoftCap(filtered, settings.cap), Splat(settings.scale));
       const auto padded = Inside(part, logit, nothing);
       total = hn::Add(total, Inside(part, logit, zero));
       largest = hn::Max(largest, padded);
@@ -157,9 +157,10 @@ void SegmentGradient(const SoftmaxCrossEntropyGradArgs& args, int64_t row, int64
   ForVectors<A>(used, [&](int64_t i, auto part) HWY_ATTR {
     __builtin_prefetch(scores + i + kBlock / 2);
     const auto score = Load(scores + i, part);
-    const auto power = Exp(hn::MulSub(score, Splat(settings.scale), Splat(slopes.shift)));
+    const auto capped = SoftCap(score, settings.cap);
+    const auto power = Exp(hn::MulSub(capped, Splat(settings.scale), Splat(slopes.shift)));
     Store(hn::IfThenZeroElse(hn::Gt(score, Splat(settings.filter)),
-                             hn::MulAdd(power, others, uniform)),
+                             ThroughCap(hn::MulAdd(power, others, uniform), capped, settings.cap)),
           gradient + i, part);
   });
   const int64_t label = in.span->ColumnOf(in.labels[row]);

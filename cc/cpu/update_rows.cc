@@ -80,9 +80,10 @@ class Gradient {
 };
 
 // A plain loop over the formula that the GPU shares, which the compiler vectorises.
-template <Rule kRule, class G, class T, class Slot, class A>
-HWY_INLINE void StepRow(const StepSettings<A> settings, const G* HWY_RESTRICT gradient, A factor,
-                        int64_t width, T* HWY_RESTRICT weights, Slot* HWY_RESTRICT first,
+template <Rule kRule, bool kAtRandom, class G, class T, class Slot, class A>
+HWY_INLINE void StepRow(const StepSettings<A> settings, const Rounding<kAtRandom> rounding,
+                        const G* HWY_RESTRICT gradient, A factor, int64_t width,
+                        T* HWY_RESTRICT weights, Slot* HWY_RESTRICT first,
                         Slot* HWY_RESTRICT second, Slot* HWY_RESTRICT third) {
   constexpr int kSlots = kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule);
   A shared = 0;
@@ -96,15 +97,16 @@ HWY_INLINE void StepRow(const StepSettings<A> settings, const G* HWY_RESTRICT gr
     A slots[kMaxSlots] = {kSlots > 0 ? Widen(first[i]) : shared, kSlots > 1 ? Widen(second[i]) : 0,
                           kSlots > 2 ? Widen(third[i]) : 0};
     Step<kRule>(settings, factor * Widen(gradient[i]), weight, slots);
-    weights[i] = Narrow<T>(weight);
-    if constexpr (kSlots > 0) first[i] = Narrow<Slot>(slots[0]);
-    if constexpr (kSlots > 1) second[i] = Narrow<Slot>(slots[1]);
-    if constexpr (kSlots > 2) third[i] = Narrow<Slot>(slots[2]);
+    weights[i] = rounding.template Round<T>(weight, i, 0);
+    if constexpr (kSlots > 0) first[i] = rounding.template Round<Slot>(slots[0], i, 1);
+    if constexpr (kSlots > 1) second[i] = rounding.template Round<Slot>(slots[1], i, 2);
+    if constexpr (kSlots > 2) third[i] = rounding.template Round<Slot>(slots[2], i, 3);
   }
 }
 
 // Steps the rows id_of(i) by gradient_of(i), for the i in [begin, end) that are wanted(i).
-template <Rule kRule, class T, class Slot, class Wanted, class IdOf, class GradientOf>
+template <Rule kRule, bool kAtRandom, class T, class Slot, class Wanted, class IdOf,
+          class GradientOf>
 void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wanted, IdOf id_of,
             GradientOf gradient_of) {
   const auto settings = *static_cast<const StepSettings<Wide<T>>*>(args.settings);
@@ -129,9 +131,10 @@ void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wante
     for (int64_t i = 0; i < count; ++i) {
       const int64_t id = id_of(chosen[i]);
       const auto gradient = gradient_of(chosen[i]);
+      const Rounding<kAtRandom> rounding(args, id);
       const auto step = [&](int64_t width) HWY_ATTR {
-        StepRow<kRule>(settings, gradient.values, gradient.factor, width, table + id * width,
-                       slot(0, id), slot(1, id), slot(2, id));
+        StepRow<kRule>(settings, rounding, gradient.values, gradient.factor, width,
+                       table + id * width, slot(0, id), slot(1, id), slot(2, id));
       };
       width == 1 ? step(1) : step(width);
     }
@@ -139,14 +142,16 @@ void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wante
 }
 
 // Lone ids go in the gradient's own order, which reads it as a stream. Only the rest are sorted.
-template <Rule kRule, class Slot, class T>
+template <Rule kRule, class Table, class Slot, class T>
 void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<T>& gradient,
                const Repeats& repeats) {
+  constexpr bool kAtRandom = !std::is_same_v<T, Table>;
   const int64_t* ids = args.gradient.ids;
   const auto step_lone = [&](int64_t begin, int64_t end, int) HWY_ATTR {
     const auto lone = [&](int64_t i) { return repeats.Lone(ids[i]); };
     const auto row = [&](int64_t i) HWY_ATTR { return gradient.At(i); };
-    Update<kRule, T, Slot>(args, begin, end, lone, [&](int64_t i) { return ids[i]; }, row);
+    Update<kRule, kAtRandom, Table, Slot>(
+        args, begin, end, lone, [&](int64_t i) { return ids[i]; }, row);
   };
   const SortedIds& sorted = repeats.sorted;
   const auto step_sorted = [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
@@ -154,7 +159,7 @@ void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<
     const auto sum = [&](int64_t run) HWY_ATTR {
       return ScaledRow<Wide<T>>{gradient.SumOf(sorted, run, worker), 1};
     };
-    Update<kRule, T, Slot>(args, begin, end, [](int64_t) { return true; }, id, sum);
+    Update<kRule, kAtRandom, Table, Slot>(args, begin, end, [](int64_t) { return true; }, id, sum);
   };
   device.For(args.gradient.count, gradient.cost, step_lone);
   device.For(sorted.runs, gradient.cost, step_sorted);
@@ -165,9 +170,10 @@ void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {
   const SparseRows& rows = args.gradient;
   if (rows.width == 0) return;
   const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
-  VisitUpdate(args, [&](auto t, auto slot, auto rule) HWY_ATTR {
+  VisitUpdate(args, [&](auto t, auto table, auto slot, auto rule) HWY_ATTR {
     const Gradient<decltype(t)> gradient(device, rows, outer.factors, outer.entries);
-    UpdateAll<decltype(rule)::value, decltype(slot)>(device, args, gradient, repeats);
+    UpdateAll<decltype(rule)::value, decltype(table), decltype(slot)>(device, args, gradient,
+                                                                      repeats);
   });
 }
 

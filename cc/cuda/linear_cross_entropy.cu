@@ -11,9 +11,7 @@ struct Constants {
 };
 
 MC_KERNEL void WriteConstants(LinearCrossEntropyArgs args, Constants* constants) {
-  ForEach(1, [&](int64_t) {
-    *constants = {{0, args.classes, args.classes}, {1, *args.smoothing, INFINITY}};
-  });
+  ForEach(1, [&](int64_t) { *constants = {{0, args.classes, args.classes}, args.Settings()}; });
 }
 
 // In both kernels, `inputs` and `for_inputs` start at the block's first row.
@@ -39,6 +37,7 @@ MC_KERNEL void Gradients(LinearCrossEntropyArgs args, SoftmaxRows block, const f
   });
   ForEach(classes * (width + 1), [&](int64_t i) {  // The bias is column `width`.
     const int64_t c = i / (width + 1), d = i % (width + 1);
+    if (args.frozen && d < width) return;
     float sum = 0;
     for (int64_t row = 0; row < block.rows; ++row) {
       if (!block.Counts(row)) continue;
@@ -51,7 +50,7 @@ MC_KERNEL void Gradients(LinearCrossEntropyArgs args, SoftmaxRows block, const f
 }  // namespace
 
 void Run(const Device& device, const LinearCrossEntropyArgs& args) {
-  Zero(device, args.for_table, args.classes * args.width * sizeof(float));
+  Zero(device, args.for_table, args.TableGradientBytes());
   Zero(device, args.for_bias, args.classes * sizeof(float));
   float* logits = device.scratch.Take<float>(Min(kLinearRows, args.rows) * args.classes);
   auto* slopes = device.scratch.Take<RowSlopes<float>>(kLinearRows);

@@ -15,7 +15,7 @@ inline constexpr int kPerPack = kPackBytes / sizeof(T);
 
 // N elements. Half types stay paired in words, so that nothing waits for a load until it is used.
 template <class T, int N = kPerPack<T>>
-struct alignas(kPackBytes) Pack {
+struct alignas(Min<size_t>(kPackBytes, N * sizeof(T))) Pack {
   static constexpr bool kPaired = sizeof(T) == 2;
   std::conditional_t<kPaired, uint32_t, T> words[kPaired ? N / 2 : N];
 
@@ -39,7 +39,7 @@ struct alignas(kPackBytes) Pack {
 
 template <int N, class T>
 MC_DEVICE bool MovesWhole(const T* row, int64_t i, int64_t size) {
-  return i >= 0 && i + N <= size && reinterpret_cast<uintptr_t>(row + i) % kPackBytes == 0;
+  return i >= 0 && i + N <= size && reinterpret_cast<uintptr_t>(row + i) % alignof(Pack<T, N>) == 0;
 }
 
 // row[i, i + N), with zeros for what lies outside [0, size).

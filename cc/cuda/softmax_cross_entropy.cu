@@ -42,7 +42,8 @@ MC_DEVICE void Absorb(const Row<T>& row, int64_t i, const Pack<T>& pack, const L
     if (!kPlain && (!InRange(i + j, row.columns) || i + j == row.label)) continue;
     const A score = Widen(pack[j]);
     if (score > level.high || (score >= level.low && row.WinsTies(i + j))) stats.ahead += 1;
-    logits[j] = (score > settings.filter ? A{0} : score) * settings.scale;
+    logits[j] =
+        WithCap(score > settings.filter ? A{0} : score, settings.cap).value * settings.scale;
     stats.total += logits[j];
     largest = std::fmax(largest, logits[j]);
   }
@@ -118,8 +119,9 @@ MC_KERNEL void WriteGradient(SoftmaxCrossEntropyGradArgs args, Segments<T> segme
         [&](int64_t i, const Pack<T>& pack) {
           const auto of_other = [&](int j) {
             const A score = Widen(pack[j]);
-            const A power = FastExp(score * settings.scale - slopes.shift);
-            return score > settings.filter ? A{0} : power * others + uniform;
+            const Capped<A> capped = WithCap(score, settings.cap);
+            const A power = FastExp(capped.value * settings.scale - slopes.shift);
+            return score > settings.filter ? A{0} : (power * others + uniform) * capped.slope;
           };
           if (row.IsPlain(i)) return StoreEach<N>(gradient, i, in.columns, of_other);
           StoreEach<N>(gradient, i, in.columns, [&](int j) {

@@ -158,12 +158,13 @@ MC_DEVICE A GrowRowSlot(const Team& team, const Gradient<T>& gradient, bool acti
   return grown;
 }
 
-template <Rule kRule, class T, class Slot, class A = Wide<T>>
+template <Rule kRule, class T, class Table, class Slot, class A = Wide<T>>
 MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs args, int lanes) {
   constexpr int N = kPerPack<T>;
   constexpr int kSlots = kRule == Rule::kRowAdagrad ? 0 : SlotsOf(kRule);
   struct State {
-    Pack<T> gradient, weights;
+    Pack<T> gradient;
+    Pack<Table, N> weights;
     Pack<Slot, N> slots[Max(kSlots, 1)];
   };
   const auto settings = *static_cast<const StepSettings<A>*>(args.settings);
@@ -176,7 +177,8 @@ MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs arg
       row_slot =
           GrowRowSlot(team, gradient, active, static_cast<Slot*>(args.slots[0]) + gradient.id);
     }
-    T* weights = static_cast<T*>(args.table) + gradient.id * width;
+    const Rounding<!std::is_same_v<T, Table>> rounding(args, gradient.id);
+    Table* weights = static_cast<Table*>(args.table) + gradient.id * width;
     const auto slot = [&](int s) {
       return static_cast<Slot*>(args.slots[s]) + gradient.id * width;
     };
@@ -196,9 +198,11 @@ MC_KERNEL void StepRows(const __grid_constant__ Sums<T> sums, UpdateRowsArgs arg
 #pragma unroll
         for (int s = 0; s < kSlots; ++s) slots[s] = Widen(old.slots[s][j]);
         Step<kRule>(settings, sum[j], weight, slots);
-        stepped.weights.Fill(j, Narrow<T>(weight));
+        stepped.weights.Fill(j, rounding.template Round<Table>(weight, i + j, 0));
 #pragma unroll
-        for (int s = 0; s < kSlots; ++s) stepped.slots[s].Fill(j, Narrow<Slot>(slots[s]));
+        for (int s = 0; s < kSlots; ++s) {
+          stepped.slots[s].Fill(j, rounding.template Round<Slot>(slots[s], i + j, s + 1));
+        }
       }
       Store(weights, i, width, stepped.weights);
 #pragma unroll
@@ -248,10 +252,11 @@ SparseRows Multiplied(const Device& device, SparseRows rows, const void* factors
 void Run(const Device& device, const UpdateRowsArgs& args) {
   const SparseRows& rows = args.gradient;
   if (rows.count == 0 || rows.width == 0) return;
-  VisitUpdate(args, [&](auto t, auto slot, auto rule) {
+  VisitUpdate(args, [&](auto t, auto table, auto slot, auto rule) {
     using T = decltype(t);
     const int lanes = LanesFor<T>(rows.width, kPacksPerLane);
-    Launch(device, GridFor(rows.count, lanes), StepRows<decltype(rule)::value, T, decltype(slot)>,
+    Launch(device, GridFor(rows.count, lanes),
+           StepRows<decltype(rule)::value, T, decltype(table), decltype(slot)>,
            SumsOf<T>(device, rows), args, lanes);
   });
 }

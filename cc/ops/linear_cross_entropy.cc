@@ -7,7 +7,7 @@ namespace {
 struct LinearCrossEntropy : OpDefaults {
   enum { kInputs, kTable, kBias, kLabels, kWeights, kSmoothing };
 
-  static Shapes Infer(const Shapes& in, const Attrs&) {
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
     const Shape inputs = Expect("inputs", in[kInputs], {{kUnknown, kUnknown}});
     const Shape table = Expect("table", in[kTable], {{kUnknown, inputs.Dim(1)}});
     if (table.Dim(0) == 0 || table.Dim(0) > kMaxLinearClasses) {
@@ -16,8 +16,9 @@ struct LinearCrossEntropy : OpDefaults {
     const Shape bias = Expect("bias", in[kBias], table.Front());
     const Shape rows = Expect("labels", in[kLabels], inputs.Front());
     Expect("weights", in[kWeights], rows);
-    Expect("smoothing", in[kSmoothing], {});
-    return {rows, rows, rows, inputs, table, bias};
+    if (!Compatible(in[kSmoothing], {{3}})) Expect("smoothing", in[kSmoothing], {});
+    const Shape for_table = attrs.Flag("frozen") ? Shape{{0, table.Dim(1)}} : table;
+    return {rows, rows, rows, inputs, for_table, bias};
   }
 
   static LinearCrossEntropyArgs Bind(const Call& call) {
@@ -41,7 +42,9 @@ struct LinearCrossEntropy : OpDefaults {
             floats(call.out[2]),
             floats(call.out[3]),
             floats(call.out[4]),
-            floats(call.out[5])};
+            floats(call.out[5]),
+            call.in[kSmoothing].size() > 1,
+            call.attrs.Flag("frozen")};
   }
 
   static void Check(const LinearCrossEntropyArgs& args) {

@@ -12,7 +12,9 @@ constexpr int64_t kSpanSize = 3;
 
 // Returns the labels' shape, which every per-row tensor shares.
 Shape InferRows(const Shapes& in) {
-  Expect("settings", in[kSettings], {{3}});
+  if (!Compatible(in[kSettings], {{kSoftmaxSettingsSize}})) {
+    Expect("settings", in[kSettings], {{kShortSettingsSize}});
+  }
   const Shape rows = ExpectHardLabels(in[kLabels], in[kScores]);
   if (!Compatible(in[kSpan], {{kSpanSize}})) {  // Then the columns' ids follow it.
     const int64_t columns = in[kScores].Dim(-1);
@@ -32,7 +34,8 @@ SoftmaxRows BindRows(const Call& call) {
           call.in[kLabels].size(),
           call.in[kScores].shape.Dim(-1),
           call.attrs.Int("ignore_index"),
-          call.in[kSpan].size() > kSpanSize ? call.in[kSpan].ints() + kSpanSize : nullptr};
+          call.in[kSpan].size() > kSpanSize ? call.in[kSpan].ints() + kSpanSize : nullptr,
+          call.in[kSettings].size() == kShortSettingsSize};
 }
 
 struct SoftmaxStats : OpDefaults {

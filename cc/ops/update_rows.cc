@@ -47,23 +47,30 @@ struct UpdateRows : OpDefaults {
     return {};
   }
 
-  static UpdateRowsArgs Bind(const Call& call) {
+  static UpdateRowsArgs Bind(const Call& call, const TableKey* rounding = nullptr) {
     const Buffer& table = call.in[kTable];
     UpdateRowsArgs args = {BindSparseRows(call, table.shape.Dim(0)),
                            RuleOf(call.attrs),
                            call.in[kSettings].data,
                            table.data,
                            {},
-                           call.in.back().type};
-    const bool widened = SizeOf(table.type) == 2 && args.slot_type == DType::kFloat32;
-    bool fit = table.type == args.gradient.type && (args.slot_type == table.type || widened);
+                           call.in.back().type,
+                           rounding};
+    bool alike = true;
     for (size_t i = kSlots; i < call.in.size(); ++i) {
-      fit &= call.in[i].type == args.slot_type;
+      alike &= call.in[i].type == args.slot_type;
       args.slots[i - kSlots] = call.in[i].data;
     }
-    if (!fit) {
+    const bool widened = SizeOf(table.type) == 2 && args.slot_type == DType::kFloat32;
+    const bool narrow = args.slot_type == table.type;
+    if (rounding == nullptr) {
+      if (alike && table.type == args.gradient.type && (narrow || widened)) return args;
       Refuse("`table` and `slots` must have the type of the gradient, or the slots all be ",
              "float32 beside a half type");
+    }
+    if (!alike || table.type != DType::kBFloat16 || args.gradient.type != DType::kFloat32 ||
+        !(args.rule == Rule::kRowAdagrad ? widened : narrow)) {
+      Refuse("`table` and the `slots` of its shape must be bfloat16, and all else float32");
     }
     return args;
   }
@@ -83,7 +90,7 @@ Shapes InferOuterRows(const Shapes& in) {
   return rest;
 }
 
-Call WithoutFactors(const Call& call) {
+Call WithoutFirst(const Call& call) {
   return {call.attrs, {call.in.begin() + 1, call.in.end()}, {}};
 }
 
@@ -95,13 +102,33 @@ struct UpdateOuterRows : OpDefaults {
     return UpdateRows::Infer(InferOuterRows(in), attrs);
   }
 
-  static UpdateOuterRowsArgs Bind(const Call& call) {
-    return {UpdateRows::Bind(WithoutFactors(call)), call.in[0].data, call.in[0].shape.Dim(1)};
+  static UpdateOuterRowsArgs Bind(const Call& call, const TableKey* rounding = nullptr) {
+    return {UpdateRows::Bind(WithoutFirst(call), rounding), call.in[0].data,
+            call.in[0].shape.Dim(1)};
   }
 
   static void Check(const UpdateOuterRowsArgs& args) { UpdateRows::Check(args.update); }
 };
 MC_OP(UpdateOuterRows);
+
+// Either update, with stochastic rounding. Its inputs are the key, and then the update's own.
+template <class Update>
+struct Rounded : Update {
+  static constexpr std::optional<int> kFirstUpdated = 1 + *Update::kFirstUpdated;
+
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    Expect("key", in[0], {{kTableKeySize}});
+    return Update::Infer({in.begin() + 1, in.end()}, attrs);
+  }
+
+  static auto Bind(const Call& call) {
+    return Update::Bind(WithoutFirst(call), static_cast<const TableKey*>(call.in[0].data));
+  }
+};
+using UpdateRoundedRows = Rounded<UpdateRows>;
+MC_OP(UpdateRoundedRows);
+using UpdateRoundedOuterRows = Rounded<UpdateOuterRows>;
+MC_OP(UpdateRoundedOuterRows);
 
 struct SumRows : OpDefaults {
   static Shapes Infer(const Shapes& in, const Attrs& attrs) {
@@ -127,7 +154,7 @@ struct SquareRows : OpDefaults {
   }
 
   static SquareRowsArgs Bind(const Call& call) {
-    return {BindSparseRows(WithoutFactors(call), call.attrs.Int("table_rows")), call.in[0].data,
+    return {BindSparseRows(WithoutFirst(call), call.attrs.Int("table_rows")), call.in[0].data,
             call.in[0].shape.Dim(1), call.out[0].data};
   }
 

@@ -70,7 +70,9 @@ inline ops::Shape ShapeOf(const tensorflow::TensorShape& shape) {
 }
 
 // Every op that op_definitions.cc registers.
-#define MC_FOR_EACH_OP(X) MC_FOR_EACH_KERNEL(X) X(AliasTable)
+#define MC_FOR_EACH_DEVICE_OP(X) \
+  MC_FOR_EACH_KERNEL(X) X(UpdateRoundedOuterRows) X(UpdateRoundedRows)
+#define MC_FOR_EACH_OP(X) MC_FOR_EACH_DEVICE_OP(X) X(AliasTable)
 
 // A node's op and attributes. It refuses types that do not go together.
 struct Node {

@@ -121,6 +121,7 @@ REGISTER_OP("Manyclass>LinearCrossEntropy")
     .Output("for_bias: float")
     .Attr("Source: {float, resource}")
     .Attr("ignore_index: int = -100")
+    .Attr("frozen: bool = false")  // Then `for_table` has no rows.
     .SetShapeFn(InferredBy("LinearCrossEntropy"));
 
 #define HARD_ROWS             \
@@ -243,6 +244,23 @@ REGISTER_OP("Manyclass>UpdateRows").ROW_STEP.SetShapeFn(InferredBy("UpdateRows")
 REGISTER_OP("Manyclass>UpdateOuterRows")
     .Input("factors: Wide")
     .ROW_STEP.SetShapeFn(InferredBy("UpdateOuterRows"));
+
+REGISTER_OP("Manyclass>UpdateRoundedRows")
+    .Input("key: int64")
+    .ROW_STEP.SetShapeFn(InferredBy("UpdateRoundedRows"));
+
+REGISTER_OP("Manyclass>UpdateRoundedOuterRows")
+    .Input("key: int64")
+    .Input("factors: Wide")
+    .ROW_STEP.SetShapeFn(InferredBy("UpdateRoundedOuterRows"));
+
+REGISTER_OP("Manyclass>FillRows")
+    .Input("key: int64")
+    .Input("settings: float")
+    .Input("table: resource")
+    .Attr("normal: bool")
+    .SetIsStateful()
+    .SetShapeFn(InferredBy("FillRows"));
 
 REGISTER_OP("Manyclass>SumRows")
     .Input("ids: int64")

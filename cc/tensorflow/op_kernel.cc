@@ -139,7 +139,7 @@ MC_FOR_EACH_OP(MC_ON_CPU)
 // A variable's handle is always in host memory, so it needs no HostMemory().
 #define MC_ON_GPU(Op) \
   REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device(tensorflow::DEVICE_GPU), Kernel<OnGpu>);
-MC_FOR_EACH_KERNEL(MC_ON_GPU)
+MC_FOR_EACH_DEVICE_OP(MC_ON_GPU)
 
 REGISTER_KERNEL_BUILDER(Name("Manyclass>AliasTable")
                             .Device(tensorflow::DEVICE_GPU)

@@ -1,5 +1,13 @@
 """Every undocumented interface of Keras and `tf.distribute`, each under a test."""
 
+from keras_layers._compat._files import (
+    dataset_in,
+    load_state,
+    may_write,
+    new_dataset,
+    saved_state,
+    shapes_in_file,
+)
 from keras_layers._compat._layers import (
     Monitored,
     added_loss,
@@ -17,6 +25,7 @@ from keras_layers._compat._layers import (
     outermost_layer,
     scope_of_model,
     set_direction,
+    set_first_epoch,
     set_saved,
     take_any_inputs,
     track_weight,
@@ -27,6 +36,7 @@ from keras_layers._compat._optimizers import (
     OpenOptimizer,
     set_inner,
     swapping_averages_of,
+    unbuilt_copy,
     unscaled,
     view_of,
 )

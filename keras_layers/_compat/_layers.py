@@ -131,6 +131,11 @@ def first_batch(model: keras.Model, epochs: Any) -> Any:
     return model.distribute_strategy.experimental_local_results(batch)[0]
 
 
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
+    """`fit` reads this just after `on_train_begin`, in place of its `initial_epoch`."""
+    model._initial_epoch = epoch
+
+
 def model_loss(model: keras.Model, *arguments: Any) -> tf.Tensor:
     """`compute_loss(x, y, y_pred, sample_weight, training)`; an override may lack the last."""
     return model._compute_loss(*arguments)

@@ -162,10 +162,36 @@ def unscaled(optimizer: Any) -> Any:
 
 
 def set_inner(wrapper: keras.optimizers.LossScaleOptimizer, inner: Any) -> None:
-    """Around one of ours, this one wrapper also gets another step."""
+    """Around one of ours, this one wrapper also gets another step, and another file entry."""
     vars(wrapper)["inner_optimizer"] = inner
     if isinstance(inner, OpenOptimizer):
         vars(wrapper)["_tf_apply"] = functools.partial(_scaled_apply, wrapper)
+        vars(wrapper)["save_own_variables"] = functools.partial(_save_scale, wrapper)
+        vars(wrapper)["load_own_variables"] = functools.partial(_load_scale, wrapper)
+
+
+def _save_scale(wrapper: Any, store: Any) -> None:
+    """Keras' would add a second copy of each of the inner optimizer's slots."""
+    for index, variable in enumerate(wrapper._variables):
+        store[str(index)] = variable
+
+
+def _load_scale(wrapper: Any, store: Any) -> None:
+    if wrapper.built and len(store.keys()) >= len(wrapper._variables):
+        for index, variable in enumerate(wrapper._variables):
+            variable.assign(store[str(index)])
+
+
+def unbuilt_copy(optimizer: Any) -> Any:
+    """An optimizer with the same settings. It shares a schedule, which need not be registered."""
+    config = optimizer.get_config()
+    if unscaled(optimizer) is not optimizer:
+        return optimizer.__class__(
+            **{**config, "inner_optimizer": unbuilt_copy(unscaled(optimizer))}
+        )
+    if callable(optimizer._learning_rate):
+        config["learning_rate"] = optimizer._learning_rate
+    return optimizer.__class__.from_config(config)
 
 
 def _scaled_apply(wrapper: Any, grads: Any, trainable_variables: Any = None) -> None:

@@ -31,6 +31,7 @@ class Head(ClassTables):
         num_classes: The number of classes.
         use_bias: Whether each class has a bias.
         sharded: Whether each replica holds only its share of the rows and of their slots.
+        storage: `"bfloat16"` to store them in 16 bits, which updates round stochastically.
         ignore_index: A label whose row costs nothing and counts in no mean.
         seed: An integer that fixes the first table and the sequence of draws.
         table_initializer: A Keras initializer; `RandomNormal(0, 0.01)` by default.
@@ -56,6 +57,7 @@ class Head(ClassTables):
         *,
         use_bias: bool = True,
         sharded: bool = False,
+        storage: str | None = None,
         ignore_index: int = -100,
         seed: int | None = None,
         table_initializer: Any = None,
@@ -64,7 +66,7 @@ class Head(ClassTables):
         **kwargs: Any,
     ) -> None:
         self.num_classes, self.use_bias, self.sharded = num_classes, use_bias, sharded
-        self.ignore_index, self.seed = ignore_index, seed
+        self.storage, self.ignore_index, self.seed = storage, ignore_index, seed
         self.table_initializer, self.embedding_dim = table_initializer, embedding_dim
         super().__init__(tie_to, **kwargs)
         self.supports_masking = True

@@ -22,8 +22,8 @@ class LinearSoftmax(Head):
         use_bias: Whether each class has a bias.
         label_smoothing: The share of each label that training spreads evenly over all classes.
         bias_initializer: A Keras initializer; zeros by default.
-        **kwargs: `sharded`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
-            `tie_to`, as for `Head`, and those of any layer.
+        **kwargs: `sharded`, `storage`, `ignore_index`, `seed`, `table_initializer`,
+            `embedding_dim` and `tie_to`, as for `Head`, and those of any layer.
 
     >>> import tensorflow as tf
     >>> LinearSoftmax(4, table_initializer="zeros")([tf.ones([1, 16]), [3]]).numpy().round(3)

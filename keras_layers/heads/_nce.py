@@ -36,8 +36,8 @@ class NCE(NoiseHead):
         shared_negatives: Whether all rows get the same negatives, through a matrix product.
         remove_accidental_hits: Whether a negative that is a true class of its row costs nothing.
         bias_initializer: A Keras initializer. By default the bias starts at `log(noise.prob(c))`.
-        **kwargs: `sharded`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
-            `tie_to`, as for `Head`, and those of any layer.
+        **kwargs: `sharded`, `storage`, `ignore_index`, `seed`, `table_initializer`,
+            `embedding_dim` and `tie_to`, as for `Head`, and those of any layer.
 
     >>> NCE(1000, 5)([tf.ones([2, 16]), [[3, 7], [4, -100]]], training=True).shape
     TensorShape([2])

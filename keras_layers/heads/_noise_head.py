@@ -7,12 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_layers import _compat
 from keras_layers.heads._head import Head
 from keras_layers.inputs import Setting, as_initializer
+from keras_layers.tables import Table
 from tf_ops import NoiseDistribution, parts
 
 MAX_NEGATIVES = 2**24
-_IN_THE_WEIGHTS = "in_the_weights"  # Stands in the config for a distribution without a name.
+NOISE_WEIGHTS = ("noise", "alias")
+IN_THE_WEIGHTS = "in_the_weights"  # Stands in the config for a distribution without a name.
 
 
 class NoiseHead(Head):
@@ -22,8 +25,8 @@ class NoiseHead(Head):
 
     def __init__(self, num_classes: int, noise: Any, bias_initializer: Any, **kwargs: Any) -> None:
         self.num_classes, self.bias_initializer = num_classes, bias_initializer
-        self._noise_name = noise if isinstance(noise, str) else _IN_THE_WEIGHTS
-        if isinstance(noise, str) and noise == _IN_THE_WEIGHTS:
+        self._noise_name = noise if isinstance(noise, str) else IN_THE_WEIGHTS
+        if isinstance(noise, str) and noise == IN_THE_WEIGHTS:
             noise = np.ones(self.num_classes)
         if not isinstance(noise, NoiseDistribution):
             noise = NoiseDistribution(self.num_classes, "uniform" if noise is None else noise)
@@ -57,15 +60,10 @@ class NoiseHead(Head):
     def _add_state(self) -> None:
         super()._add_state()
         weights = [
-            self.add_weight(
-                values.shape,
-                lambda *_, values=values, **__: values,
-                tf.as_dtype(values.dtype).name,
-                trainable=False,
-                autocast=False,
-                name=name,
+            _compat.track_weight(
+                self, Table(lambda *_, x=x, **__: x, x.shape, x.dtype, trainable=False, name=name)
             )
-            for name, values in zip(("noise", "alias"), parts.tables_of(self.noise), strict=False)
+            for name, x in zip(NOISE_WEIGHTS, parts.tables_of(self.noise), strict=False)
         ]
         if weights:
             self._noise = parts.noise_of(*weights)

@@ -46,7 +46,7 @@ class PartialFC(Head):
             the table is `[C, sub_centers, D]`.
         interclass_filter: In training, another class's cosine above this counts as 0. It is off
             at None or 0.
-        **kwargs: `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
+        **kwargs: `storage`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
             `tie_to`, as for `Head`, and those of any layer.
 
     >>> head = PartialFC(1000, sample_rate=0.1)

@@ -28,8 +28,8 @@ class SampledSoftmax(NoiseHead):
             sorted by falling frequency.
         use_bias: Whether each class has a bias.
         bias_initializer: A Keras initializer. By default the bias starts at `log(noise.prob(c))`.
-        **kwargs: `sharded`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
-            `tie_to`, as for `Head`, and those of any layer.
+        **kwargs: `sharded`, `storage`, `ignore_index`, `seed`, `table_initializer`,
+            `embedding_dim` and `tie_to`, as for `Head`, and those of any layer.
 
     >>> SampledSoftmax(1000, 64)([tf.ones([2, 5, 16]), [[3] * 5] * 2], training=True).shape
     TensorShape([2, 5])

@@ -6,20 +6,7 @@ import keras
 
 from keras_layers.heads._head import Head
 from keras_layers.heads._tables import build_for
-from keras_layers.tables import is_sharded
 from tf_ops.parts import as_int
-
-
-def unsharded(head: Head) -> Head:
-    """The head itself or, if it is sharded, a copy in one piece."""
-    if not is_sharded(head.table):
-        return head
-    copy = type(head).from_config(
-        {**head.get_config(), "sharded": False, "table_initializer": "zeros"}
-    )
-    build_for(copy, [keras.KerasTensor([None, table.shape[-1]]) for table in head.tables])
-    copy.set_weights(head.get_weights())
-    return copy
 
 
 @keras.saving.register_keras_serializable("manyclass")

@@ -51,10 +51,12 @@ def softmax_losses(
     if shards.split:
         *inputs, labels, weights = layout.gather(*inputs, labels, weights)
     scores = scores_of(inputs)
+    level = _level(scores, labels, shards) if batch.for_mean else None
     if sample:
-        stats = _sampled_stats(scores, labels, shards, softmax, sample, layout, batch.for_mean)
+        stats = _sampled_stats(scores, labels, shards, softmax, sample, layout, level)
     else:
-        stats = _exact_stats(scores, labels, shards, softmax, batch.for_mean)
+        classes = (*shards.span(shards.own), shards.rows)
+        stats = parts.chunked_stats(scores, labels, softmax, classes, level)
     norms = margin and parts.norms_of(inputs[0])
     if shards.split:
         stats = parts.merged(replicas.stack(stats, stays_global))
@@ -80,22 +82,11 @@ def softmax_losses(
     return Losses(true.collect(found.loss), found.plain_loss, found.rank, true, stays_global, draws)
 
 
-def _from_holder(shards: Shards, held: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Each row's values, from the shard that holds its label."""
-    own = parts.rows_or_zeros(held, tf.stop_gradient(values))
-    return replicas.total([own])[0] if shards.split else own
-
-
-def _exact_stats(
-    scores: parts.Scores, labels: tf.Tensor, shards: Shards, softmax: parts.Softmax, ranked: bool
-) -> tf.Tensor:
-    level = None
-    if ranked:
-        own = shards.within(shards.own, labels)
-        level = _from_holder(shards, own >= 0, scores.level(scores.rows(own, padded=True)))
-    return parts.chunked_stats(
-        scores, labels, softmax, (*shards.span(shards.own), shards.rows), level
-    )
+def _level(scores: parts.Scores, labels: tf.Tensor, shards: Shards) -> tf.Tensor:
+    """The scores that tie with each label's own, from the shard that holds it."""
+    own = shards.within(shards.own, labels)
+    level = parts.rows_or_zeros(own >= 0, scores.level(scores.rows(own, padded=True)))
+    return replicas.total([level])[0] if shards.split else level
 
 
 def _sampled_stats(
@@ -105,7 +96,7 @@ def _sampled_stats(
     softmax: parts.Softmax,
     sample: Sample,
     layout: replicas.Layout,
-    ranked: bool,
+    level: tf.Tensor | None,
 ) -> tf.Tensor:
     all_labels = labels if shards.split else layout.gather(labels)[0]
     sizes = shards.sizes, sample.sizes(shards)
@@ -114,16 +105,6 @@ def _sampled_stats(
     )
     places = places if shards.split else layout.own(places)
     first, size = tf.reduce_sum(counts[: shards.own]), counts[shards.own]
-    tile, level = scores.against(scores.rows(ids)), None
-    if shards.split and ranked:
-        held, own = (
-            parts.in_range(places - first, size),
-            tf.zeros_like(places, parts.wide(tile.dtype)),
-        )
-        if shards.sizes[shards.own]:
-            columns = tf.where(held, places - first, tf.zeros_like(places))
-            own = tf.cast(tf.gather(tf.stop_gradient(tile), columns, batch_dims=1), own.dtype)
-        level = _from_holder(shards, held, own)
-    span = parts.span_of(first, first + size, tf.reduce_sum(counts), ids if ranked else None)
+    span = parts.span_of(first, first + size, tf.reduce_sum(counts), None if level is None else ids)
     softmax = dataclasses.replace(softmax, ignore_index=parts.REMAPPED_IGNORED)
-    return softmax.stats(tile, places, span, level)
+    return softmax.stats(scores.against(scores.rows(ids)), places, span, level)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_layers import _compat, serving
 from keras_layers.inputs import Configurable, Setting, as_initializer, optional, rows_of
-from keras_layers.tables import Table, source_of, table_of
+from keras_layers.tables import STORAGES, SavedInBlocks, Table, source_of, table_of
 from tf_ops import parts
 
 MOST_WIDTH = 2**24
@@ -33,12 +33,13 @@ def _as_widths(name: str, value: Any) -> Any:
     return widths if np.ndim(value) else widths[0]
 
 
-class ClassTables(Configurable):
+class ClassTables(Configurable, SavedInBlocks):
     """See `Head` for the arguments."""
 
     num_classes = Setting(parts.as_int, 1, shapes_weights=True)
     use_bias = Setting(parts.as_bool, shapes_weights=True)
     sharded = Setting(parts.as_bool, shapes_weights=True)
+    storage = Setting(optional(parts.as_choice), STORAGES, shapes_weights=True)
     seed = Setting(optional(parts.as_int), shapes_weights=True)
     table_initializer = Setting(as_initializer, shapes_weights=True)
     embedding_dim = Setting(optional(_as_widths), shapes_weights=True)
@@ -75,7 +76,9 @@ class ClassTables(Configurable):
 
         def add(name: str, row_shape: tuple[int, ...], initializer: Any) -> Table:
             shape = (self.num_classes, *row_shape)
-            table = Table(initializer, shape, self.variable_dtype, sharded=sharded, name=name)
+            options: Any = {"sharded": sharded, "storage": self.storage if row_shape else None}
+            table = Table(initializer, shape, self.variable_dtype, name=name, **options)
+            table.rounding_seed = self.seed or 0
             return _compat.track_weight(self, table)
 
         for index, width in list(enumerate(widths))[tied is not None :]:
@@ -209,9 +212,11 @@ def tie(head: ClassTables, layer: Any) -> None:
                 f"`tie_to` must have `input_dim={head.num_classes}`, a row for each class, "
                 f"got {layer.input_dim}."
             )
-        if head._vectors or (head.sharded and not getattr(layer, "sharded", False)):
+        own = [name for name in ("sharded", "storage") if getattr(head, name)]
+        if head._vectors or not all(getattr(layer, name, None) for name in own):
             raise ValueError(
-                "`tie_to` rules out `sharded` and `sub_centers`: the table is the layer's."
+                "`tie_to` rules out `sharded`, `storage` and `sub_centers`: the table is "
+                "the layer's."
             )
     head._tie.layer = layer
 

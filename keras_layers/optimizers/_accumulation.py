@@ -53,7 +53,15 @@ class Accumulation(tf.Module):
                 own.assign(tf.where(due, tf.zeros_like(new), tf.where(finite, new, own)))
             else:
                 gradient = tables.as_rows(u.gradient, u.variable)
-                tables.step_rows(sums, gradient, "sgd", rate=-weight, enabled=finite)
+                tables.step_rows(
+                    sums,
+                    gradient,
+                    "sgd",
+                    (),
+                    lambda: -1 - optimizer.batches,
+                    rate=-weight,
+                    enabled=finite,
+                )
                 new = _taken(sums, _remembered(recent, gradient.indices, turn, sums.shape[0]), due)
             mean = parts.scaled(
                 new, tf.math.divide_no_nan(tf.ones([], tf.float64), tf.cast(total, tf.float64))
@@ -128,6 +136,8 @@ def _taken(sums: Any, ids: tf.Tensor, due: tf.Tensor) -> tf.IndexedSlices:
     ids = _distinct(tf.where(due, ids, tf.constant(-1, tf.int64)), sums.shape[0])
     if parts.host_sees_values():
         ids = ids[: tf.math.count_nonzero(ids >= 0)]
-    values = parts.RowSource.of(_compat.stored(sums)).gather(ids, padded=True)
-    tables.step_rows(sums, tf.IndexedSlices(tf.zeros_like(values), ids), "assign")
+    values = tables.source_of(tables.adopted(sums)).gather(ids, padded=True)
+    # Unless the zeros seem to need the values, XLA copies the sums to keep the two steps in order.
+    zeros = tf.cast(tf.abs(values) < 0, values.dtype)
+    tables.step_rows(sums, tf.IndexedSlices(zeros, ids), "assign")
     return tf.IndexedSlices(values, ids)

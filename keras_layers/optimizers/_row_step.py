@@ -87,20 +87,21 @@ class RowStep(_compat.OpenOptimizer):
         if not (widened or tables.is_table(variable)):
             return super().add_variable_from_reference(variable, name, initializer)
         one_number = ours and name != _compat.ACCUMULATOR and self._rule(variable) == "row_adagrad"
-        shape = variable.shape[:1] if one_number else variable.shape
+        shape = None if one_number else variable.shape
         with keras.name_scope(self.name):
             dtype = "float32" if widened else variable.dtype
             return self.track(tables.new_slot(variable, name or "var", initializer, shape, dtype))
 
     def build(self, variables: Any) -> None:
         own = [v for v in variables if not self.partner_owns(v)]
-        for table in filter(tables.is_sharded, own):
+        for table in filter(tables.peculiarity, own):
             if not self.has_row_rule:
-                tables.shards_of(table).refuse_stock_optimizer()
-            for setting in ["use_ema"] * bool(self.use_ema) + ["a constraint"] * bool(
-                table.constraint
-            ):
-                raise ValueError(f"'{table.path}' is sharded, which rules out {setting}.")
+                tables.refuse_stock_optimizer(table)
+            if self.use_ema or table.constraint:
+                cause, setting = tables.peculiarity(table), self.use_ema and "use_ema"
+                raise ValueError(
+                    f"'{table.path}' is {cause}, which rules out {setting or 'a constraint'}."
+                )
         self.take_over_loss_scaling()
         super().build(own)
         self._accumulation()
@@ -114,6 +115,7 @@ class RowStep(_compat.OpenOptimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Keras' would hold two copies of each slot, since the store copies an array again."""
+        store = tables.InBlocks(store)
         for index, variable in enumerate(self.variables):
             store[str(index)] = variable
         if (excluded := self.exclusions()) is not None:
@@ -124,11 +126,18 @@ class RowStep(_compat.OpenOptimizer):
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
         ours = {key: store[key] for key in keys if key == _EXCLUDED or key.startswith(KEY)}
-        super().load_own_variables(_Only(store, keys - set(ours)))
+        super().load_own_variables(tables.InBlocks(store, without=ours))
         if _EXCLUDED in ours:
             self.set_exclusions(ours[_EXCLUDED])
         if accumulation := self._accumulation():
             accumulation.load(self, ours)
+
+    def continue_from(self, other: "RowStep") -> None:
+        """Takes over what is in no variable, once it has the other's slots."""
+        if (excluded := other.exclusions()) is not None:
+            self.set_exclusions(excluded)
+        if (ours := self._accumulation()) and (theirs := other._accumulation()):
+            ours.load(self, {f"{KEY}_rows": theirs.rows.numpy()})
 
     def finalize_variable_values(self, var_list: Any) -> None:
         super().finalize_variable_values([v for v in var_list if not self.partner_owns(v)])
@@ -233,14 +242,5 @@ class RowStep(_compat.OpenOptimizer):
         if self.weight_decay is not None and self.decays(variable):
             settings["shrink"] = rate * self.weight_decay
         slots = self.slots(variable, rule)
-        tables.step_rows(variable, update.gradient, rule, slots, enabled=enabled, **settings)
-
-
-class _Only:
-    """The entries of a file's store that Keras expects."""
-
-    def __init__(self, store: Any, keys: set[str]) -> None:
-        self.keys, self._store = lambda: keys, store
-
-    def __getitem__(self, key: str) -> Any:
-        return self._store[key]
+        settings |= {"enabled": enabled, "turn": lambda: self.batches + 0}
+        tables.step_rows(variable, update.gradient, rule, slots, **settings)

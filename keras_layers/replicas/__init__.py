@@ -1,9 +1,17 @@
 """All that crosses between replicas, in the order of their ranks."""
 
-from keras_layers.replicas._collectives import after_all, check_same_step, share, total
+from keras_layers.replicas._collectives import (
+    after_all,
+    check_same_step,
+    from_all_hosts,
+    share,
+    texts_of_workers,
+    total,
+)
 from keras_layers.replicas._context import (
     check_distributed,
     count,
+    is_first_worker,
     rank,
     scope_of,
     shard_sizes,

@@ -5,11 +5,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_layers import _compat
 from keras_layers.replicas._context import count, rank, spans_workers
 from tf_ops.parts import HOST, host_sees_values, wide, with_gradient
+
+_TEXT_BYTES = 1024
 
 
 def with_all_local(function: Callable[[Any, Sequence[tf.Tensor]], Any], tensor: tf.Tensor) -> Any:
@@ -85,6 +88,15 @@ def check_same_step(strategy: tf.distribute.Strategy, step: int) -> None:
         raise ValueError(
             f"The workers are at different steps, {steps}. Give each a copy of the same checkpoint."
         )
+
+
+def texts_of_workers(strategy: tf.distribute.Strategy, text: str) -> list[str]:
+    """Waits for all workers, and gives the start of each one's text, in the order of ranks."""
+    if not spans_workers(strategy):
+        return [text]
+    words = np.array([text.encode(errors="replace")], f"S{_TEXT_BYTES}").view(np.int64)
+    found = from_all_hosts(strategy, [tf.constant(words)] * len(strategy.extended.worker_devices))
+    return [own.decode(errors="replace") for own in found.numpy().view(f"S{_TEXT_BYTES}").ravel()]
 
 
 def pieces(joined: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:

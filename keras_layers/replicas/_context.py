@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_layers import _compat
+
 
 def count() -> int:
     """The number of replicas that run the calling code in step."""
@@ -21,6 +23,10 @@ def rank() -> int:
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     replicas = strategy.num_replicas_in_sync
     return replicas > 1 and len(strategy.extended.worker_devices) < replicas
+
+
+def is_first_worker(strategy: tf.distribute.Strategy) -> bool:
+    return not spans_workers(strategy) or 0 in _compat.replica_ids(strategy)
 
 
 def scope_of(variable: Any) -> contextlib.AbstractContextManager:

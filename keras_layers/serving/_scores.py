@@ -1,7 +1,7 @@
 """A head's scores over all classes, from stock ops alone."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -36,6 +36,16 @@ def _as_logits(scores: Scores, ids: tf.Tensor, scale: float) -> tf.Tensor:
     return scale * tf.cast(scores.against(scores.rows(ids)), wide(scores.dtype))
 
 
+def _side_by_side(shards: tables.Shards, local: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The columns of all shards, given those of the shards in this process."""
+    if not shards.span_workers:
+        return tf.concat(local, 1)
+    widths = replicas.from_all_hosts(shards.strategy, [tf.shape(x)[1] for x in local])
+    padded = [tf.pad(x, [[0, 0], [0, tf.reduce_max(widths) - tf.shape(x)[1]]]) for x in local]
+    parts = tf.unstack(replicas.from_all_hosts(shards.strategy, padded), shards.count)
+    return tf.concat([part[:, : widths[i]] for i, part in enumerate(parts)], 1)
+
+
 def _over_shards(
     scores: Scores, weights: list[Any], of_part: Callable[[Scores, int, int], list[tf.Tensor]]
 ) -> list[tf.Tensor]:
@@ -51,7 +61,7 @@ def _over_shards(
             found.append(
                 of_part(dataclasses.replace(scores, tables=rows, bias=bias), *of_weights[0][:2])
             )
-        return [tf.concat(results, 1) for results in zip(*found, strict=True)]
+        return [_side_by_side(shards, results) for results in zip(*found, strict=True)]
     shards.check_replicas()
     batch = replicas.Layout.of(tf.shape(scores.inputs[0])[0])
     results = of_part(scores.with_inputs(batch.gather(*scores.inputs)), *shards.span(shards.own))

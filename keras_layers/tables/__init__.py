@@ -1,9 +1,29 @@
-"""A table owns where its rows lie, their slots and their update."""
+"""A table owns where its rows lie, in what type, their slots and their update."""
 
 from keras_layers.tables._embedding import Embedding
 from keras_layers.tables._shards import Shards
-from keras_layers.tables._stock_layers import embedding_layers, read_by_rows, table_of
-from keras_layers.tables._table import Table, adopted, local_parts, shards_of, source_of
+from keras_layers.tables._stock_layers import (
+    embedding_layers,
+    read_by_rows,
+    saved_in_blocks,
+    table_of,
+)
+from keras_layers.tables._stores import InBlocks, SavedInBlocks
+from keras_layers.tables._table import (
+    STORAGES,
+    Table,
+    adopted,
+    bounds_of,
+    local_parts,
+    misfit,
+    peculiarity,
+    read_block,
+    refuse_stock_optimizer,
+    shards_of,
+    source_of,
+    stored_type,
+    write_rows,
+)
 from keras_layers.tables._updates import (
     as_rows,
     is_sharded,

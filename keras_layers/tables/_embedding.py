@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_layers import _compat
 from keras_layers.inputs import Setting, optional, passes_arguments_to, settings_of
-from keras_layers.tables._table import Table, rows_as, source_of
+from keras_layers.tables._stores import SavedInBlocks
+from keras_layers.tables._table import STORAGES, Table, rows_as, source_of
 from keras_layers.tables._updates import warn_of_whole_tables
 from tf_ops import parts
 
@@ -26,7 +27,7 @@ def as_ids(inputs: tf.Tensor, rows: int) -> tf.Tensor:
 
 @keras.saving.register_keras_serializable("manyclass")
 @passes_arguments_to(keras.layers.Embedding)
-class Embedding(keras.layers.Embedding):
+class Embedding(SavedInBlocks, keras.layers.Embedding):
     """`keras.layers.Embedding` at the cost of the rows in use. It exports as stock ops.
 
     `layer(ids)` gives `[..., D]` for dense or ragged ids `[...]`. With a combiner it pools the last
@@ -38,6 +39,7 @@ class Embedding(keras.layers.Embedding):
         combiner: `"sum"`, `"mean"` or `"sqrtn"`, as in `tf.nn.embedding_lookup_sparse`. Under
             `mask_zero`, id 0 is left out. An empty bag gives zeros.
         sharded: Whether each replica holds only its share of the rows and of their slots.
+        storage: `"bfloat16"` to store them in 16 bits, which updates round stochastically.
         **kwargs: Those of Keras' layer, such as `mask_zero` and `embeddings_initializer`.
 
     >>> layer = Embedding(1000, 2, combiner="mean", mask_zero=True, embeddings_initializer="ones")
@@ -47,6 +49,7 @@ class Embedding(keras.layers.Embedding):
 
     combiner = Setting(optional(parts.as_choice), COMBINERS)
     sharded = Setting(parts.as_bool, shapes_weights=True)
+    storage = Setting(optional(parts.as_choice), STORAGES, shapes_weights=True)
 
     def __init__(
         self,
@@ -55,11 +58,12 @@ class Embedding(keras.layers.Embedding):
         *,
         combiner: str | None = None,
         sharded: bool = False,
+        storage: str | None = None,
         **kwargs: Any,
     ) -> None:
         start = kwargs.pop("weights", None)
         super().__init__(input_dim, output_dim, **kwargs)
-        self.combiner, self.sharded = combiner, sharded
+        self.combiner, self.sharded, self.storage = combiner, sharded, storage
         if start is not None:
             self.build()
             self.set_weights(start if isinstance(start, list) and len(start) == 1 else [start])
@@ -67,11 +71,12 @@ class Embedding(keras.layers.Embedding):
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         if kwargs.get("name") != "embeddings" or "dtype" in kwargs:  # A quantized table has one.
             return super().add_weight(*args, **kwargs)
-        options = {"sharded": self.sharded, "name": "embeddings"}
+        options = {"sharded": self.sharded, "storage": self.storage, "name": "embeddings"}
         table = Table(kwargs["initializer"], kwargs["shape"], self.variable_dtype, **options)
         table.regularizer, table.constraint = kwargs["regularizer"], kwargs["constraint"]
-        if self.sharded and table.regularizer:
-            raise ValueError("`sharded` rules out `embeddings_regularizer`. Use weight decay.")
+        if (self.sharded or self.storage) and table.regularizer:
+            cause = "sharded" if self.sharded else "storage"
+            raise ValueError(f"`{cause}` rules out `embeddings_regularizer`. Use weight decay.")
         return _compat.track_weight(self, table)
 
     def build(self, input_shape: Any = None) -> None:
@@ -88,8 +93,8 @@ class Embedding(keras.layers.Embedding):
         super().quantize(mode, type_check and type(self) is not Embedding, **kwargs)
 
     def _refuse_unless_stock(self, feature: str) -> None:
-        if self.combiner or self.sharded:
-            raise NotImplementedError(f"`combiner` and `sharded` rule out {feature}.")
+        if self.combiner or self.sharded or self.storage:
+            raise NotImplementedError(f"`combiner`, `sharded` and `storage` rule out {feature}.")
 
     def call(self, inputs: Any, weights: Any = None) -> Any:
         if weights is not None and self.combiner is None:

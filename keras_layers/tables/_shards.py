@@ -68,14 +68,6 @@ class Shards:
                 "outside `strategy.run`."
             )
 
-    def refuse_stock_optimizer(self) -> None:
-        if self.split:
-            raise ValueError(
-                f"'{self.path}' is sharded, and this optimizer would update it wrongly. Use "
-                "LazySGD, LazyAdam or LazyAdagrad, or give SGD, Adam, AdamW or Adagrad to "
-                "`EmbeddingModel.compile`."
-            )
-
     def fetch(
         self, read: Read, wanted: Sequence[tuple[tf.Tensor, replicas.Layout | None]]
     ) -> list[list[tf.Tensor]]:

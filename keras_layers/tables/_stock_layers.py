@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from keras_layers import _compat
 from keras_layers.tables._embedding import as_ids, has_plain_table
+from keras_layers.tables._stores import InBlocks
 from keras_layers.tables._table import Table, adopted, rows_as
 
 
@@ -54,3 +56,28 @@ def read_by_rows(backbone: keras.Layer) -> Iterator[None]:
             call.users -= 1
             if not call.users:
                 del vars(call.layer)["call"]
+
+
+@contextlib.contextmanager
+def saved_in_blocks(model: keras.Layer) -> Iterator[None]:
+    """Within it, the tables of the model's stock layers are saved and loaded as ours are."""
+    names = ("save_own_variables", "load_own_variables")
+    layers = [
+        layer
+        for layer in embedding_layers(model)
+        if type(layer) is keras.layers.Embedding and layer.built and has_plain_table(layer)
+    ]
+    for layer in layers:
+        table_of(layer)
+        for name in names:
+            vars(layer)[name] = functools.partial(_in_blocks, getattr(layer, name))
+    try:
+        yield
+    finally:
+        for layer in layers:
+            for name in names:
+                del vars(layer)[name]
+
+
+def _in_blocks(method: Any, store: Any) -> None:
+    method(InBlocks(store))

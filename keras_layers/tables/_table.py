@@ -1,9 +1,11 @@
 """A weight with a row for each class, wherever those rows are stored."""
 
+import dataclasses
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -11,23 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_layers import _compat, replicas
-from keras_layers.inputs import as_labels
+from keras_layers.inputs import as_labels, optional
+from keras_layers.tables._initializers import constant_of, distribution_of
 from keras_layers.tables._shards import Shards
 from tf_ops import parts
 
 BLOCK_ELEMENTS = 2**22  # Tables are filled and read in blocks, so that no second one is made.
 _ONE_DEVICE = tf.distribute.get_strategy()
-_RANDOM = (
-    keras.initializers.RandomNormal,
-    keras.initializers.RandomUniform,
-    keras.initializers.TruncatedNormal,
-)
-
-
-def _constant_of(initializer: Any) -> float | None:
-    if type(initializer) is keras.initializers.Constant and np.ndim(initializer.value) == 0:
-        return float(initializer.value)
-    return {keras.initializers.Zeros: 0.0, keras.initializers.Ones: 1.0}.get(type(initializer))
+STORAGES = ("bfloat16",)
 
 
 class Table(_compat.Weight):
@@ -40,6 +33,7 @@ class Table(_compat.Weight):
         shape: The number of rows, and then the shape of each.
         dtype: A float type; Keras' `floatx` by default.
         sharded: Whether each replica holds only its share of the rows and of their slots.
+        storage: `"bfloat16"` to store float32 rows in 16 bits, which updates round stochastically.
         trainable: Whether it trains.
         name: The variable's name.
 
@@ -49,6 +43,9 @@ class Table(_compat.Weight):
     [[1.0, 2.0], [0.0, 0.0]]
     """
 
+    storage: str | None = None
+    rounding_seed = 0
+
     def __init__(
         self,
         initializer: Any,
@@ -56,6 +53,7 @@ class Table(_compat.Weight):
         dtype: Any = None,
         *,
         sharded: bool = False,
+        storage: str | None = None,
         trainable: bool = True,
         name: str | None = None,
     ) -> None:
@@ -66,6 +64,9 @@ class Table(_compat.Weight):
         self.shards = (
             self._strategy.num_replicas_in_sync if parts.as_bool("sharded", sharded) else 1
         )
+        self.storage = optional(parts.as_choice)("storage", storage, STORAGES)
+        if self.storage and (found := keras.backend.standardize_dtype(dtype)) != "float32":
+            raise ValueError(f"`storage` needs float32 weights, got {found}.")
         initializer = keras.initializers.get(initializer)
         super().__init__(initializer, shape, dtype, trainable, autocast=False, name=name)
 
@@ -80,53 +81,45 @@ class Table(_compat.Weight):
         return list(zip(self._shards.local, copies, strict=False))
 
     def _create(self, initializer: Any) -> tf.Variable:
-        shape = [self._shards.sizes[0], *self.shape[1:]]
-        needed = math.prod(shape) * tf.as_dtype(self.dtype).size * len(self._shards.local)
+        shape, dtype = [self._shards.sizes[0], *self.shape[1:]], stored_type(self)
+        needed = math.prod(shape) * dtype.size * len(self._shards.local)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > memory and not parts.has_gpu():
             raise ValueError(
                 f"'{self.path}' of shape {self.shape} needs {needed / 1e9:,.0f} GB, but this "
                 f"machine has {memory / 1e9:,.0f}. Lower `num_classes` or `embedding_dim`."
             )
-        start = tf.constant(_constant_of(initializer) or 0, self.dtype)
+        start = tf.cast(tf.constant(constant_of(initializer) or 0, tf.float64), dtype)
         modes = tf.VariableSynchronization
         return tf.Variable(
-            lambda: parts.filled_table(shape, start),
-            trainable=True,  # Keras decides what trains; tapes must be free to watch it.
+            lambda: (parts.filled_table if dtype.is_floating else tf.fill)(shape, start),
+            trainable=dtype.is_floating,  # Keras decides what trains; tapes must be free to watch.
             name=self.name,
             synchronization=modes.ON_READ if self.shards > 1 else modes.AUTO,
         )
 
     def _fill(self, initializer: Any) -> None:
         """The values do not depend on the number of shards."""
-        if _constant_of(initializer) is not None:
+        if constant_of(initializer) is not None:
             return
-        whole = math.prod(self.shape) <= BLOCK_ELEMENTS
-        if whole or type(initializer) not in _RANDOM or not isinstance(initializer.seed, int):
-            self._write_from(0, self._agreed(initializer(tuple(self.shape), dtype=self.dtype)))
+        distribution = distribution_of(initializer, self.shape)
+        if distribution is None or math.prod(self.shape) <= BLOCK_ELEMENTS:
+            with tf.device(parts.HOST):
+                values = initializer(tuple(self.shape), dtype=self.dtype)
+            self._assign_blocks(self._agreed(values))
             return
-        config, seed = initializer.get_config(), int(self._agreed(np.int64(initializer.seed)))
-        for start, end in self._bounds(0, self.shape[0]):
-            config["seed"] = int(np.random.SeedSequence([seed, start]).generate_state(1)[0] >> 1)
-            shape = (end - start, *self.shape[1:])
-            self._write_from(start, type(initializer).from_config(config)(shape, dtype=self.dtype))
+        seed = int(self._agreed(np.int64(initializer.seed)))
+        for shard, copy in self._copies:
+            with tf.device(copy.device):
+                parts.fill_rows(copy, [seed, 0, self._shards.span(shard)[0]], *distribution)
 
     def _agreed(self, value: Any) -> Any:
         """The first worker's value, which a new variable takes on every worker."""
         return tf.Variable(value).numpy() if replicas.spans_workers(self._strategy) else value
 
-    def _bounds(self, first: int, rows: int) -> Iterator[tuple[int, int]]:
-        size, end = max(1, BLOCK_ELEMENTS // max(1, math.prod(self.shape[1:]))), first + rows
-        return ((start, min(start + size, end)) for start in range(first, end, size))
-
-    def _write(self, ids: Any, values: Any) -> None:
-        for shard, copy in self._copies:
-            with tf.device(copy.device):
-                own = self._shards.within(shard, tf.constant(ids, tf.int64))
-                parts.update_rows(copy, tf.IndexedSlices(values, own), "assign")
-
-    def _write_from(self, start: int, values: Any) -> None:
-        self._write(np.arange(start, start + values.shape[0]), values)
+    def _assign_blocks(self, values: Any) -> None:
+        for start, end in bounds_of(self, self._shards.local):
+            write_rows(self, np.arange(start, end), values[start:end])
 
     def rows(self, ids: Any) -> tf.Tensor:
         """`[..., D]` for ids of any shape, at the cost of those rows. The gradient is sparse.
@@ -146,7 +139,7 @@ class Table(_compat.Weight):
         for shard, copy in self._copies:
             with tf.device(copy.device):
                 own = self._shards.within(shard, ids)
-                found.append(parts.RowSource.of(copy).gather(own, dtype, padded=True))
+                found.append(source_of(self, copy).gather(own, dtype, padded=True))
         return tf.add_n(found)
 
     @functools.cached_property
@@ -174,7 +167,7 @@ class Table(_compat.Weight):
         distinct, counts = np.unique(ids, return_counts=True)
         if (bad := distinct[(counts > 1) | (distinct < 0) | (distinct >= self.shape[0])]).size:
             raise ValueError(f"`ids` must be distinct and in [0, {self.shape[0]}), got {bad[0]}.")
-        self._write(ids.ravel(), values.reshape(ids.size, *self.shape[1:]))
+        write_rows(self, ids.ravel(), values.reshape(ids.size, *self.shape[1:]))
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yields `(first_id, array)` for all rows in order, each array of at most 64 MB.
@@ -182,31 +175,29 @@ class Table(_compat.Weight):
         If the shards lie on several workers, every worker must go through them.
         """
         self._shards.check_outside_graphs()
-        if self._shards.span_workers:
-            for start, end in self._bounds(0, self.shape[0]):
+        for start, end in bounds_of(self):
+            if self._shards.span_workers:
                 yield start, self.rows(np.arange(start, end)).numpy()
-            return
-        for shard, copy in self._copies[: self.shards]:
-            first, size = self._shards.span(shard)
-            for start, end in self._bounds(first, size):
-                with tf.device(copy.device):
-                    block = parts.RowSource.of(copy).gather(np.arange(start, end) - first)
-                yield start, block.numpy()
+            else:
+                yield start, read_block(self, start, end, tf.as_dtype(self.dtype)).numpy()
 
     def assign(self, value: Any) -> Any:
         """Replaces all `C` rows."""
-        if not tf.executing_eagerly() or tf.is_tensor(value):
+        if value is self:
+            return value
+        if not tf.executing_eagerly() or (tf.is_tensor(value) and not isinstance(value, Table)):
             if self.shards == 1:
                 return super().assign(value)
             self._shards.check_outside_graphs()
-        if not hasattr(value, "shape") or isinstance(value, keras.Variable):
+        if not hasattr(value, "shape"):
             value = np.asarray(value)
         if tuple(value.shape) != tuple(self.shape):
-            raise ValueError(
-                f"`value` must have the shape of '{self.path}', {self.shape}, got {value.shape}."
-            )
-        for start, end in self._bounds(0, self.shape[0]):
-            self._write_from(start, value[start:end])
+            raise ValueError(misfit(self, value.shape, "`value`"))
+        if isinstance(value, Table):
+            for first, block in value.blocks():
+                write_rows(self, first + np.arange(len(block)), block)
+        else:
+            self._assign_blocks(value)
         return value
 
     def numpy(self) -> np.ndarray:
@@ -221,27 +212,30 @@ class Table(_compat.Weight):
         return np.asarray(self.numpy(), dtype)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        if self.storage and self.shards == 1:  # A cast would give a bfloat16 gradient.
+            return tf.convert_to_tensor(self.rows(tf.range(self.shape[0], dtype=tf.int64)), dtype)
         return tf.convert_to_tensor(self.value if self.shards == 1 else self.numpy(), dtype)
 
     def __repr__(self) -> str:
         return f"<Table path={self.path}, shape={self.shape}, shards={self.shards}>"
 
     def _before_stock_optimizer(self) -> None:
-        self._shards.refuse_stock_optimizer()
+        refuse_stock_optimizer(self)
 
     def _before_tensorflow_checkpoint(self) -> None:
         if self.shards > 1:
             raise ValueError(
                 f"'{self.path}' is sharded, and TensorFlow's formats would keep one shard only. "
-                "Save to a `.keras` or `.weights.h5` file, or export `model.scorer()`."
+                "Use `keras_layers.Checkpoint`, a `.keras` or `.weights.h5` file, or export "
+                "`model.scorer()`."
             )
 
 
 def _on_all_rows(name: str) -> Callable[..., Any]:
-    """Keras' operator of this name, which would see one shard only."""
+    """Keras' operator of this name, which would see one shard only, or the stored type."""
 
     def operator(table: Table, *operands: Any) -> Any:
-        if table.shards == 1:
+        if not peculiarity(table):
             return getattr(keras.Variable, name)(table, *operands)
         return getattr(tf.convert_to_tensor(table), name)(*operands)
 
@@ -259,9 +253,83 @@ def _reader(table: Table, dtype: tf.DType) -> Callable[[tf.Tensor, bool], list[t
     return lambda ids, padded: [source_of(table).gather(ids, dtype, padded=padded)]
 
 
-def source_of(table: Table) -> parts.RowSource:
-    """The calling replica's rows, for the kernels."""
-    return parts.RowSource.of(_compat.stored(table))
+def source_of(table: Table, copy: tf.Variable | None = None) -> parts.RowSource:
+    """The calling replica's rows, or those of another copy, for the kernels."""
+    source = parts.RowSource.of(_compat.stored(table) if copy is None else copy)
+    source = dataclasses.replace(source, frozen=not table.trainable)
+    return source.as_float32() if table.storage else source
+
+
+def stored_type(table: Table) -> tf.DType:
+    return tf.as_dtype(table.storage or table.dtype)
+
+
+def peculiarity(variable: Any) -> str | None:
+    """Why Keras cannot treat it as one plain variable, if it cannot."""
+    if not isinstance(variable, Table):
+        return None
+    stored = variable.storage and f"stored in {variable.storage}"
+    return "sharded" if variable.shards > 1 else stored
+
+
+def refuse_stock_optimizer(table: Table) -> None:
+    if cause := peculiarity(table):
+        raise ValueError(
+            f"'{table.path}' is {cause}, and this optimizer would update it wrongly. Use "
+            "LazySGD, LazyAdam or LazyAdagrad, or give SGD, Adam, AdamW or Adagrad to "
+            "`EmbeddingModel.compile`."
+        )
+
+
+def misfit(table: keras.Variable, shape: Any, source: str) -> str:
+    """The message for values of another shape."""
+    if len(shape) and tuple(shape[1:]) == tuple(table.shape[1:]):
+        return (
+            f"{source} has {shape[0]:,} classes, but '{table.path}' has {table.shape[0]:,}, in "
+            f"shape {table.shape}. To change their number, load a model of {shape[0]:,} and call "
+            "its `resized`."
+        )
+    return f"{source} must have the shape of '{table.path}', {table.shape}, got {tuple(shape)}."
+
+
+def bounds_of(table: Table, shards: Iterable[int] | None = None) -> list[tuple[int, int]]:
+    """The start and end of each block of these shards, or of all. No block spans two shards."""
+    size = max(1, BLOCK_ELEMENTS // max(1, math.prod(table.shape[1:])))
+    size *= 2 if table.storage and size > 1 else 1
+    bounds: list[tuple[int, int]] = []
+    for shard in sorted(set(range(table.shards) if shards is None else shards)):
+        first, rows = table._shards.span(shard)
+        cuts = {first, *range(-(-first // size) * size, first + rows, size), first + rows}
+        bounds += itertools.pairwise(sorted(cuts))
+    return bounds
+
+
+def read_block(table: Table, start: int, end: int, dtype: tf.DType) -> tf.Tensor:
+    """One of the blocks that this process holds."""
+    shard = start // table._shards.sizes[0]
+    copy = next(copy for own, copy in table._copies if own == shard)
+    ids = np.arange(start, end) - table._shards.span(shard)[0]
+    with tf.device(copy.device):
+        return (
+            source_of(table, copy).gather(ids, dtype)
+            if dtype.is_floating
+            else copy.sparse_read(ids)
+        )
+
+
+def write_rows(table: Table, ids: np.ndarray, values: Any) -> None:
+    """Replaces those of these distinct rows that this process holds."""
+    for shard, copy in table._copies:
+        first, rows = table._shards.span(shard)
+        held = (ids >= first) & (ids < first + rows)
+        if not held.any():
+            continue
+        with tf.device(copy.device):
+            slices = tf.IndexedSlices(values, np.where(held, ids - first, -1))
+            if copy.dtype.is_floating:
+                parts.update_rows(copy, slices, "assign")
+            else:
+                copy.scatter_update(tf.IndexedSlices(np.asarray(values)[held], ids[held] - first))
 
 
 def shards_of(table: Table) -> Shards:
@@ -282,9 +350,7 @@ def rows_as(table: Table, ids: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 def local_parts(table: Table) -> list[tuple[int, int, Any]]:
-    """The first row, the number of rows and the variable of each shard, outside a step."""
-    if table._shards.span_workers:
-        return [(0, table.shape[0], tf.constant(table.numpy()))]
+    """The first row, the number of rows and the variable of each shard in this process."""
     return [(*table._shards.span(shard), copy) for shard, copy in table._copies[: table.shards]]
 
 

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_layers import _compat, replicas
-from keras_layers.tables._table import Table
-from tf_ops.parts import update_rows
+from keras_layers.tables._table import Table, shards_of
+from tf_ops.parts import as_int64, update_rows
 
 _checked: weakref.WeakSet = weakref.WeakSet()  # Loss trackers, of which each `compile` makes one.
 
@@ -26,9 +26,11 @@ def is_sharded(variable: Any) -> bool:
 
 
 def new_slot(variable: Any, name: str, initializer: Any, shape: Any, dtype: Any) -> Table:
-    """A table with the same rows as this variable, in the same places."""
+    """A table with the same rows in the same places. A `shape` of None is one number for each."""
     path = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
     options: Any = {"sharded": is_sharded(variable), "trainable": False, "name": f"{path}_{name}"}
+    options["storage"] = None if shape is None else getattr(variable, "storage", None)
+    shape = variable.shape[:1] if shape is None else shape
     with tf.init_scope(), replicas.scope_of(_compat.stored(variable)):
         return Table(initializer, shape, dtype, **options)
 
@@ -41,9 +43,20 @@ def as_rows(gradient: Any, variable: Any) -> tf.IndexedSlices:
 
 
 def step_rows(
-    variable: Any, gradient: Any, rule: str, slots: Sequence[Any] = (), **settings: Any
+    variable: Any,
+    gradient: Any,
+    rule: str,
+    slots: Sequence[Any] = (),
+    turn: Any = None,
+    **settings: Any,
 ) -> None:
-    """`update_rows` on the calling replica's rows of any variable, and of its slots."""
+    """`update_rows` on the calling replica's rows of any variable, and of its slots.
+
+    A 16-bit storage takes its random bits from `turn()`, an integer that no other step repeats.
+    """
+    if getattr(variable, "storage", None) and turn:
+        first, _ = shards_of(variable).span(shards_of(variable).own)
+        settings["key"] = tf.stack(list(map(as_int64, (variable.rounding_seed, turn(), first))))
     stored, *slots = map(_compat.stored, (variable, *slots))
     update_rows(stored, as_rows(gradient, variable), rule, slots, **settings)
 

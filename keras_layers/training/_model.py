@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_layers import _compat, heads, optimizers, replicas, tables
+from keras_layers import _compat, heads, optimizers, replicas, saving, tables
 from keras_layers.training import _input_specs, _metrics, _steps
-from tf_ops.parts import as_choice
+from tf_ops.parts import as_choice, as_int
 
 
 @dataclasses.dataclass
@@ -265,7 +265,7 @@ class EmbeddingModel(keras.Model):
             with _compat.scope_of_model(self):
                 self.optimizer.build(self.trainable_variables)
 
-    def _inputs_for_serving(self) -> Any:
+    def _symbolic_inputs(self) -> Any:
         if not self.built:
             raise ValueError("This model is not built yet: call it or fit it first.")
         return _input_specs.symbolic(self._state.inputs)
@@ -273,16 +273,75 @@ class EmbeddingModel(keras.Model):
     def scorer(self, k: int | None = None) -> keras.Model:
         """A model of stock ops that gives all scores, or the best `k` as `(scores, ids)`.
 
-        It shares this model's weights, but for a sharded table, of which it holds a copy.
+        It shares this model's weights, but for sharded tables, of which it holds copies.
         """
-        inputs = self._inputs_for_serving()
-        scores = heads.Scorer(heads.unsharded(self.head), k)(self.backbone(inputs))
+        inputs = self._symbolic_inputs()
+        backbone, head = saving.unsharded(self.backbone, self.head)
+        scores = heads.Scorer(head, k)(backbone(inputs))
         return keras.Model(inputs, scores, name=f"{self.name}_scorer")
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports the backbone alone, with the arguments of `keras.Model.export`."""
-        inputs = self._inputs_for_serving()
-        return keras.Model(inputs, self.backbone(inputs)).export(filepath, *args, **kwargs)
+        inputs = self._symbolic_inputs()
+        backbone, _ = saving.unsharded(self.backbone, None)
+        return keras.Model(inputs, backbone(inputs)).export(filepath, *args, **kwargs)
+
+    def resized(
+        self, num_classes: int, *, keep: Any = None, **head_arguments: Any
+    ) -> "EmbeddingModel":
+        """A model with the same backbone and a new head, which carries on this one's training.
+
+        Args:
+            num_classes: The new number of classes.
+            keep: Class `i` continues old class `keep[i]`, with its row, bias and optimizer slots.
+                It starts afresh where that is -1 or `keep` has ended. None keeps the ids.
+            **head_arguments: Replace the head's own. One that has a value for each class, such as
+                an array as `noise`, must be given anew.
+        """
+        self._symbolic_inputs()
+        keep = saving.as_kept(keep, self.head.num_classes, as_int("num_classes", num_classes, 1))
+        has_own = type(self).get_config is not EmbeddingModel.get_config
+        config = self.get_config() if has_own else keras.Layer.get_config(self)
+        with _compat.scope_of_model(self):
+            head = saving.resized_head(
+                self.head, keep, {**head_arguments, "num_classes": num_classes}
+            )
+            parts = {"backbone": self.backbone, "head": head, "tied_position": None}
+            model = type(self).from_config(config | parts)
+            model._build_for(self._state.inputs)
+            for old, new in zip(self._added_weights(), model._added_weights(), strict=True):
+                new.assign(old)
+            if self.compiled:
+                old = {name: getattr(self, name) for name in ("optimizer", "head_optimizer")}
+                new = {name: one and _compat.unbuilt_copy(one) for name, one in old.items()}
+                model.compile(**self._state.compile_arguments | new)
+                self._build_optimizer()
+                model._build_optimizer()
+                for name, one in old.items():
+                    if one is not None:
+                        saving.carry_optimizer(one, getattr(model, name), self.head, head, keep)
+        return model
+
+    def _added_weights(self) -> list[keras.Variable]:
+        """Those of a subclass."""
+        known = set(map(id, [*self.backbone.weights, *self.head.weights]))
+        return [weight for weight in self.weights if id(weight) not in known]
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+    ) -> None:
+        """As in Keras, but in bounded memory, and a killed save leaves the earlier file whole."""
+        saving.save_model(self, filepath, overwrite, zipped, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, max_shard_size: Any = None
+    ) -> None:
+        """As in Keras, but in bounded memory, and a killed save leaves the earlier file whole."""
+        saving.save_weights(self, filepath, overwrite, max_shard_size=max_shard_size)
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        """As in Keras, but in bounded memory, and another model's file changes no weight."""
+        saving.load_weights(self, filepath, skip_mismatch, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
         for optimizer in (_compat.unscaled(getattr(self, "optimizer", None)), self.head_optimizer):
@@ -302,8 +361,8 @@ class EmbeddingModel(keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "EmbeddingModel":
         config = dict(config)
         backbone, head = (
-            keras.saving.deserialize_keras_object(config.pop(name), custom_objects)
-            for name in ("backbone", "head")
+            keras.saving.deserialize_keras_object(x, custom_objects) if isinstance(x, dict) else x
+            for x in map(config.pop, ("backbone", "head"))
         )
         position, layers = config.pop("tied_position"), tables.embedding_layers(backbone)
         if position is not None and position < len(layers):

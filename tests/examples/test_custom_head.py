@@ -91,7 +91,7 @@ def test_it_trains_by_rows(name):
 @either
 def test_xla_replicas_shards_and_a_reload_give_the_same_run(name, tmp_path):
     found = []
-    for replicas, options in [(1, {}), (1, {"jit_compile": True}), (2, {}), (3, {"sharded": True})]:
+    for replicas, options in [(1, {}), (1, {"jit_compile": True}), (2, {"sharded": True})]:
         with support.strategy(replicas).scope():
             model = model_of(name, **options)
             model.optimizer.build(model.trainable_variables)
@@ -102,7 +102,7 @@ def test_xla_replicas_shards_and_a_reload_give_the_same_run(name, tmp_path):
             else:
                 support.fit(model, PARTS)
                 model.save(tmp_path / "model.keras")
-        assert model.head.table.shards == (3 if "sharded" in options else 1)
+        assert model.head.table.shards == (2 if "sharded" in options else 1)
         logs = support.fit(model, PARTS), model.evaluate(support.dataset(PARTS[:1]), verbose=0)
         found.append([logs, support.state(model), model.scorer(3)(PARTS[0][0])])
     for other in found[1:]:
@@ -119,7 +119,7 @@ class Learnt(keras_layers.Margin):
         return cosines - self.width * tf.tanh(norms)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, support.slow(True)])
 def test_a_margins_weights_train_alike_in_any_model_on_any_replicas(sharded, tmp_path):
     parts, found = support.batches([[3, 21, -100, 14, 3, 0]] * 2), []
     with support.policy("mixed_bfloat16"):

@@ -77,7 +77,7 @@ def on_one_device(tmp_path_factory):
 
 
 # A swap is its own inverse, so only the rotation tells an order from the inverse of it.
-@pytest.mark.parametrize("devices", ["CPU:0 CPU:1", "CPU:1 CPU:0", "CPU:2 CPU:0 CPU:1"])
+@pytest.mark.parametrize("devices", [support.slow("CPU:1 CPU:0"), "CPU:2 CPU:0 CPU:1"])
 def test_devices_in_any_order_give_the_result_of_one(tmp_path, on_one_device, devices):
     accuracy, state = trained(tmp_path, *devices.split())
     assert on_one_device[0] > 80

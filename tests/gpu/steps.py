@@ -233,6 +233,8 @@ SOFT = {"labels": "float32", "label_shape": (CLASSES,)}
 CASES = {
     "partial_fc": Case(head(PartialFC), momentum, labels="int32"),
     "partial_fc_f16": Case(head(PartialFC, compile=two_optimizers), sgd, F16, weighted=True),
+    "stored_partial_fc": Case(head(PartialFC, storage="bfloat16"), adam),
+    "stored_nce_f16": Case(head(NCE, 5, storage="bfloat16"), row_wise, F16),
     "partial_fc_few_samples_bf16": Case(head(PartialFC, 0.005, margin="cosface"), nesterov, BF16),
     "partial_fc_tied_float_labels": Case(head(PartialFC, tied=True), adamw, labels="float32"),
     "partial_fc_every_class_f16": Case(
@@ -292,7 +294,9 @@ CASES = {
         head(SampledSoftmax, 7, sharded=True), sgd, BF16, 2
     ),
     "replicas_partial_fc_bf16": Case(head(PartialFC, tied=True), momentum, BF16, 2),
-    "replicas_sharded": Case(head(PartialFC, sharded=True), adamw, replicas=2, weighted=True),
+    "replicas_sharded": Case(
+        head(PartialFC, sharded=True, storage="bfloat16"), adamw, replicas=2, weighted=True
+    ),
     "replicas_sharded_adaface_f16": Case(head(PartialFC, sharded=True, **ADAFACE), sgd, F16, 2),
     "replicas_sharded_every_class_bf16": Case(head(PartialFC, 1.0, sharded=True), sgd, BF16, 2),
     "replicas_nce": Case(head(NCE, 5), row_wise, replicas=2, labels="float32"),

@@ -14,7 +14,7 @@ NAMES = [
     "partial_fc_tied_float_labels",
     "partial_fc_every_class_f16",
     "adaface_sub_centers_bf16",
-    "nce",
+    "stored_nce_f16",
     "nce_two_inputs_ragged",
     "nce_shared_bf16",
     "sampled_softmax_tied_sequence_bf16",

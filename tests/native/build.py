@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import importlib.util
 import os
+import platform
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,8 @@ def for_cpu(jobs=1):
     """The CPU kernels, sanitized. Highway's headers and dispatch come from TensorFlow's wheel."""
     wheel, libraries = _tensorflow()
     kernels = [*SANITIZED, f"-isystem{wheel}/include/external/highway"]
+    if platform.machine() == "x86_64" and "avx512f" not in Path("/proc/cpuinfo").read_text():
+        kernels += ["-DHWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_SSE2))"]  # It could not be run.
     units = [(kernels, source) for source in sorted(CC.glob("cpu/*.cc"))]
     units += _op_layer(SANITIZED, "-DMC_WITH_CPU")
     return _library("cpu", units, [CXX, "-shared", *SANITIZERS], libraries, jobs)

@@ -17,6 +17,7 @@ _SIGNATURES = {
     "ClassCenterSample": (0, "i"),
     "CrossEntropy": (0, "W"),
     "CrossEntropyGrad": (0, "T"),
+    "FillRows": (2, ""),
     "GatherRows": (0, "?W"),
     "GatherRowsGrad": (0, "?"),
     "KthValue": (0, "Ti"),
@@ -35,9 +36,12 @@ _SIGNATURES = {
     "SquareRows": (2, "W"),
     "SumRows": (1, "iT"),
     "UpdateOuterRows": (2, ""),
+    "UpdateRoundedOuterRows": (3, ""),
+    "UpdateRoundedRows": (2, ""),
     "UpdateRows": (1, ""),
 }
-FIRST_UPDATED = {"UpdateOuterRows": 4, "UpdateRows": 3}
+FIRST_UPDATED = {"UpdateOuterRows": 4, "UpdateRows": 3, "FillRows": 2}
+FIRST_UPDATED |= {"UpdateRoundedOuterRows": 5, "UpdateRoundedRows": 4}
 
 
 class _Tensor(ctypes.Structure):

@@ -20,6 +20,7 @@ CALLS = [
     ),
     ("CrossEntropy", "T:ab i:a", IGNORING),
     ("CrossEntropyGrad", "T:ab i:a W:a", IGNORING),
+    ("FillRows", "i:3 f:3 T:ab", {"normal": 1}),
     ("GatherRows", "T:abc i:d", {"normalize": 1}),
     ("GatherRows", "T:ab i:cd", {"normalize": 0}),
     ("GatherRowsGrad", "T:ab T:ab W:a", {}),
@@ -41,10 +42,12 @@ CALLS = [
     ("SoftmaxCrossEntropy", f"{SOFTMAX_ROWS} W:ca5 W:3", {"margin": "none", **IGNORING}),
     ("SoftmaxCrossEntropyGrad", f"{SOFTMAX_ROWS} W:a4 W:a", IGNORING),
     ("SoftmaxStats", f"{SOFTMAX_ROWS} W:a", IGNORING),
-    ("SoftmaxStats", "T:a2 i:a i:5 W:3 W:a2", IGNORING),
+    ("SoftmaxStats", "T:a2 i:a i:5 W:5 W:a2", IGNORING),
     ("SquareRows", "W:ad i:ad T:ab", {"table_rows": "c"}),
     ("SumRows", "i:a T:ab", {"table_rows": "c"}),
     ("UpdateOuterRows", "W:ad i:ad T:ab W:6 T:cb T:cb", {"rule": "momentum"}),
+    ("UpdateRoundedOuterRows", "i:3 f:ad i:ad f:ab f:6 b:cb f:c", {"rule": "row_adagrad"}),
+    ("UpdateRoundedRows", "i:3 i:a f:ab f:6 b:cb b:cb b:cb", {"rule": "adam"}),
     ("UpdateRows", "i:a T:ab W:6 T:cb T:cb T:cb", {"rule": "adam"}),
     ("UpdateRows", "i:a T:ab W:6 T:cb T:c", {"rule": "row_adagrad"}),
 ]
@@ -71,7 +74,7 @@ def hostile_call(rng, signature, attrs):
     elif roll < 0.6 and attrs:
         name = str(rng.choice(list(attrs)))
         attrs[name] = rng.choice(INTEGERS, np.shape(attrs[name]))
-    types = {"i": INT64, "f": FLOAT32, "T": t, "W": wide(t)}
+    types = {"i": INT64, "f": FLOAT32, "b": FLOATS[1], "T": t, "W": wide(t)}
     with np.errstate(over="ignore"):
         inputs = [
             cast(rng.choice(INTEGERS if kind == "i" else NUMBERS, shape), types[kind])

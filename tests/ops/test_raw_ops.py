@@ -52,7 +52,7 @@ def valid_calls(rng, b, c, d, k):
         "scores": Spec(t, b, c),
         "labels": labels,
         "span": [0, c, c] if flag else ids(3, least=c, bound=c + 1),
-        "settings": Spec(wide, 3),
+        "settings": Spec(wide, 3 if rng.integers(2) else 5),
     }
     hard = {"probs": Spec(t, b, c), "labels": labels}
     soft = {
@@ -71,6 +71,15 @@ def valid_calls(rng, b, c, d, k):
         "slots": [Spec(t, *slot_shape, variable=True) for _ in range(RULES[rule])],
         "rule": rule,
     }
+    slot_type = tf.float32 if rule == "row_adagrad" else tf.bfloat16
+    rounded = {
+        **step,
+        "key": ids(3),
+        "values": Spec(tf.float32, b, d),
+        "settings": Spec(tf.float32, 6),
+        "table": Spec(tf.bfloat16, c, d, variable=True),
+        "slots": [Spec(slot_type, *slot_shape, variable=True) for _ in range(RULES[rule])],
+    }
     return {
         "AddRows": {"total": Spec(t, c, d), "rows": Spec(t, b, d), "first": ids(bound=c)},
         "AliasTable": {"weights": Spec(tf.float64, c)},
@@ -84,6 +93,12 @@ def valid_calls(rng, b, c, d, k):
         },
         "CrossEntropy": {**hard, "Wide": wide, "ignore_index": -100},
         "CrossEntropyGrad": {**hard, "upstream": Spec(wide, b)},
+        "FillRows": {
+            "key": ids(3),
+            "settings": Spec(tf.float32, 3),
+            "table": Spec(t, c, d, variable=True),
+            "normal": flag,
+        },
         "GatherRows": {
             "table": Spec(stored, c, k, d, **table),
             "ids": labels,
@@ -163,6 +178,12 @@ def valid_calls(rng, b, c, d, k):
         },
         "SumRows": {**sparse, "table_rows": c},
         "UpdateOuterRows": {**step, "factors": Spec(wide, b, k), "ids": ids(b, k, bound=c)},
+        "UpdateRoundedOuterRows": {
+            **rounded,
+            "factors": Spec(tf.float32, b, k),
+            "ids": ids(b, k, bound=c),
+        },
+        "UpdateRoundedRows": rounded,
         "UpdateRows": step,
     }
 

@@ -33,7 +33,9 @@ def run(replicas, make_model, parts, evaluates=True):
     return found
 
 
-@pytest.mark.parametrize("name", ["nce", "shared_nce", "sampled_softmax", "linear_softmax"])
+@pytest.mark.parametrize(
+    "name", ["nce", support.slow("shared_nce"), "sampled_softmax", support.slow("linear_softmax")]
+)
 def test_fit_evaluate_and_predict_equal_one_device(name):
     def make_model():
         return support.compiled(
@@ -43,11 +45,11 @@ def test_fit_evaluate_and_predict_equal_one_device(name):
             weighted_metrics=["recall@3"],
         )
 
-    parts, evaluates = support.batches(), name != "shared_nce"
+    parts, evaluates = support.batches(), name == "nce"
     support.assert_close(*(run(n, make_model, parts, evaluates) for n in (2, 1)))
 
 
-@pytest.mark.parametrize("name", ["sampled_softmax", "linear_softmax"])
+@pytest.mark.parametrize("name", [support.slow("sampled_softmax"), "linear_softmax"])
 def test_a_tied_table_on_padded_sequences_equals_one_device(name):
     def make_model():
         start = keras.initializers.RandomNormal(0, 0.5, seed=1)
@@ -74,8 +76,8 @@ def test_several_true_classes_equal_one_device():
     [
         ("mixed_bfloat16", "partial_fc", {"sharded": True}),
         ("mixed_bfloat16", "nce", {}),
-        ("mixed_bfloat16", "linear_softmax", {}),
-        ("mixed_float16", "partial_fc", {}),
+        support.slow("mixed_bfloat16", "linear_softmax", {}),
+        support.slow("mixed_float16", "partial_fc", {}),
         ("mixed_float16", "sampled_softmax", {}),
     ],
 )

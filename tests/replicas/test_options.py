@@ -97,7 +97,7 @@ def test_stock_optimizers_clip_before_the_sum_and_lazy_ones_after_it(kind, norm)
     support.assert_close(weight.numpy(), np.array([-norm]))
 
 
-@pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.parametrize("synchronized", [support.slow(False), support.slow(True)])
 def test_batch_normalization_needs_synchronizing_where_a_replica_is_empty(synchronized):
     states = []
     for replicas in (3, 1):

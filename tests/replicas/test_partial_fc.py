@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import replica_support as support
 from replica_reference import Reference
+from replica_support import slow
 
 METRICS = ["accuracy", "recall@5", "perplexity"]
 
@@ -34,7 +35,7 @@ def assert_evaluates_like(model, reference, parts):
 
 
 @pytest.mark.parametrize(
-    ("replicas", "sharded"), [(1, True), *((n, s) for n in (2, 3, 4) for s in (False, True))]
+    ("replicas", "sharded"), [(1, True), (2, False), (3, True), slow(3, False), slow(4, True)]
 )
 def test_rate_one_equals_one_device(replicas, sharded):
     model, reference = train(replicas, {"sharded": sharded}), Reference()
@@ -43,7 +44,7 @@ def test_rate_one_equals_one_device(replicas, sharded):
         assert_evaluates_like(model, reference, support.batches())
 
 
-@pytest.mark.parametrize(("replicas", "sharded"), [(3, False), (2, True), (4, True)])
+@pytest.mark.parametrize(("replicas", "sharded"), [(3, False), (2, True), slow(4, True)])
 def test_sampling_and_global_clipping_equal_a_reference_on_the_same_classes(replicas, sharded):
     model = train(replicas, {"rate": 0.3, "sharded": sharded}, lambda: {"global_clipnorm": 4.0})
     reference = Reference(0.3, replicas if sharded else 1, global_clipnorm=4.0)
@@ -51,7 +52,7 @@ def test_sampling_and_global_clipping_equal_a_reference_on_the_same_classes(repl
     assert 0 < reference.clipped < reference.steps
 
 
-@pytest.mark.parametrize(("replicas", "sharded"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("replicas", "sharded"), [(2, True), slow(3, False)])
 def test_activity_regularizer_on_even_batches(replicas, sharded):
     parts = support.batches([[3, 21, 8, 14, 3, 0], [1, 2, 3, 20, -100, -100]])
     penalty = {"activity_regularizer": keras.regularizers.L2(0.3)}
@@ -59,7 +60,7 @@ def test_activity_regularizer_on_even_batches(replicas, sharded):
     assert_fits_like(model, Reference(activity=0.3), parts)
 
 
-@pytest.mark.parametrize(("rate", "sharded"), [(1.0, True), (0.4, True), (0.4, False)])
+@pytest.mark.parametrize(("rate", "sharded"), [slow(1.0, True), (0.4, True), (0.4, False)])
 def test_sub_centers_adaface_and_the_filter(rate, sharded):
     extras = {"sub_centers": 3, "margin": "adaface", "interclass_filter": 0.4}
     model = train(2, {"rate": rate, "sharded": sharded, **extras})
@@ -71,7 +72,7 @@ def test_sub_centers_adaface_and_the_filter(rate, sharded):
         assert_evaluates_like(model, reference, support.batches())
 
 
-@pytest.mark.parametrize("rate", [1.0, 0.5])
+@pytest.mark.parametrize("rate", [slow(1.0), 0.5])
 def test_a_shard_may_be_empty(rate):
     """Five classes on four replicas are split 2, 2, 1, 0."""
     parts = support.batches([[4, 0, 3, -100, 2]] * 2)

@@ -33,7 +33,7 @@ def classifier(activity):
 
 @pytest.mark.parametrize(
     ("replicas", "activity", "labels"),
-    [(3, 0.0, [EVEN, *LABELS[1:]]), (2, 0.3, [EVEN, EVEN[::-1]])],
+    [(2, 0.0, [EVEN, *LABELS[1:]]), support.slow(3, 0.3, [EVEN, EVEN[::-1]])],
 )
 def test_compiled_losses_equal_one_device(replicas, activity, labels):
     parts, found = support.batches(labels), []
@@ -60,7 +60,7 @@ def with_labels_as_inputs(parts):
     return support.dataset(parts).map(lambda x, y, weights: ((x, y), y, weights))
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [support.slow(False), True])
 def test_a_head_in_a_functional_model_equals_the_reference(sharded):
     parts, reference = support.batches([EVEN, *LABELS[1:]]), Reference(0.3, 1 + sharded)
     with support.strategy(2).scope():

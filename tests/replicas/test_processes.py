@@ -6,6 +6,7 @@ import signal
 
 import keras
 import numpy as np
+import pytest
 import replica_support as support
 from replica_reference import Reference
 
@@ -56,6 +57,7 @@ def test_two_workers_that_are_killed_resume_to_the_weights_of_an_unbroken_run(tm
     assert any("at different steps" in found["out_of_step"] for found in (first, second))
 
 
+@pytest.mark.slow
 def test_three_replicas_with_the_default_collectives(tmp_path):
     support.run_together([WORKER, tmp_path, "finish"])
     found = check_run(tmp_path / "0", 3, first_epoch=0)
@@ -69,6 +71,7 @@ def run_example(folder, *options_of_each):
         assert float(re.search(r"over all classes: ([\d.]+)%", output)[1]) > 80
 
 
+@pytest.mark.slow
 def test_the_example_on_logical_devices(tmp_path):
     run_example(tmp_path, [])
     assert keras.saving.load_model(tmp_path / "model.keras").head.table.shape == (50, 64)

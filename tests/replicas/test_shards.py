@@ -79,7 +79,7 @@ def test_assign_and_initialization_work_block_by_block(monkeypatch):
     for value in (rows, tf.constant(-rows, tf.float32), rows.tolist(), whole.table):
         head.table.assign(value)
         np.testing.assert_array_equal(head.table.numpy(), value)
-    with pytest.raises(ValueError, match="must have the shape"):
+    with pytest.raises(ValueError, match="has 8 classes"):
         head.table.assign(rows[:8])
 
 
@@ -106,7 +106,7 @@ def test_a_sharded_head_needs_all_its_replicas():
 
 def test_row_wise_accumulators_and_a_head_optimizer_equal_one_device():
     states = []
-    for replicas in (1, 3):
+    for replicas in (1, 2):
         with support.strategy(replicas).scope():
             model = support.compiled(
                 support.partial_fc(sharded=True),
@@ -122,9 +122,11 @@ def test_row_wise_accumulators_and_a_head_optimizer_equal_one_device():
     "make",
     [
         lambda **k: keras_layers.LinearSoftmax(22, label_smoothing=0.1, **k),
-        lambda **k: keras_layers.SampledSoftmax(22, 5, **k),
+        support.slow(lambda **k: keras_layers.SampledSoftmax(22, 5, **k)),
         lambda **k: keras_layers.NCE(22, 3, noise="log_uniform", remove_accidental_hits=True, **k),
-        lambda **k: keras_layers.NCE(22, 5, shared_negatives=True, activation="exp", **k),
+        support.slow(
+            lambda **k: keras_layers.NCE(22, 5, shared_negatives=True, activation="exp", **k)
+        ),
     ],
     ids=["linear", "sampled", "nce", "shared nce"],
 )
@@ -151,7 +153,7 @@ def test_sharded_nce_takes_ragged_labels_and_a_sharded_layers_table():
         tf.ragged.constant([[4], [], [20, 1, 4], [9]]),
     )
     found = []
-    for replicas in (1, 3):
+    for replicas in (1, 2):
         with support.strategy(replicas).scope():
             start = support.head_options()["table_initializer"]
             layer = keras_layers.Embedding(

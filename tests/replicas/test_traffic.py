@@ -14,11 +14,11 @@ N, B, C, K = 2, 16, 200, 4  # A gather pads each replica's rows to a multiple of
 S = C // 10
 BACKBONE = 4 * support.FEATURES * D
 HEADS = {
-    "sharded": (lambda: support.partial_fc(0.1, C, sharded=True), 8 * B * D + B * (12 + 20 * N)),
-    "larger": (lambda: support.partial_fc(0.5, 9 * C, sharded=True), 8 * B * D + B * (12 + 20 * N)),
+    "sharded": (lambda: support.partial_fc(0.1, C, sharded=True), 8 * B * D + B * (16 + 20 * N)),
+    "larger": (lambda: support.partial_fc(0.5, 9 * C, sharded=True), 8 * B * D + B * (16 + 20 * N)),
     "sharded_adaface": (
         lambda: support.partial_fc(0.1, C, sharded=True, margin="adaface"),
-        8 * B * D + B * (12 + 20 * N),
+        8 * B * D + B * (16 + 20 * N),
     ),
     "sharded_all": (
         lambda: support.partial_fc(1.0, C, sharded=True),

@@ -21,7 +21,7 @@ def trained(model, x, y, steps, rate, kind=keras.optimizers.Adam, **options):
     return model
 
 
-@pytest.mark.parametrize("draws", [8, 64, 512])
+@pytest.mark.parametrize("draws", [8, 64, pytest.param(512, marks=pytest.mark.slow)])
 def test_sampled_softmax_learns_the_true_probability_at_any_number_of_draws(draws):
     rng = np.random.default_rng(0)
     labels = np.where(rng.random(256 * 200) < 0.6, 0, rng.integers(1, 1000, 256 * 200))

@@ -217,3 +217,12 @@ def test_a_tied_scorer_survives_saving(tmp_path):
     model.scorer(3).save(tmp_path / "scorer.keras")
     loaded = keras.saving.load_model(tmp_path / "scorer.keras")
     assert_best([x.numpy() for x in loaded(X)], scores_of(model, X))
+
+
+@pytest.mark.slow
+def test_a_scorer_over_a_table_above_2_gb_serves(tmp_path):
+    head = PartialFC(9_000_000, seed=0, embedding_dim=64)
+    model = EmbeddingModel(keras.Sequential([keras.Input([64]), layers.Identity()]), head)
+    queries = head.table.rows([5, 8_999_999]).numpy()
+    results = serve(tmp_path, {"large": (model.scorer(2), queries)})
+    assert results["large"][1][:, 0].tolist() == [5, 8_999_999]

@@ -12,6 +12,7 @@ from native.checks import (
     class_center_sample,
     cross_entropy,
     empty,
+    fill_rows,
     gather_rows,
     kth_value,
     linear_cross_entropy,
@@ -19,6 +20,7 @@ from native.checks import (
     noise_sample,
     pool_rows,
     recorded,
+    rounded_rows,
     softmax_cross_entropy,
     update_rows,
 )
@@ -29,6 +31,7 @@ CHECKS = {
         class_center_sample,
         cross_entropy,
         empty,
+        fill_rows,
         gather_rows,
         kth_value,
         linear_cross_entropy,
@@ -36,6 +39,7 @@ CHECKS = {
         noise_sample,
         pool_rows,
         recorded,
+        rounded_rows,
         softmax_cross_entropy,
         update_rows,
     )

@@ -1,11 +1,12 @@
 import numpy as np
 
 from native.arrays import FLOAT32, IGNORED, assert_close, assert_equal, cast, exact, normal
+from native.checks.softmax_cross_entropy import capped_reference
 
 
-def fused(run, x, table, bias, labels, weights, smoothing=0.0):
+def fused(run, x, table, bias, labels, weights, smoothing=0.0, **attrs):
     tensors = x, table, bias, labels, weights, cast(smoothing, FLOAT32)
-    return run("LinearCrossEntropy", *tensors, ignore_index=IGNORED)
+    return run("LinearCrossEntropy", *tensors, ignore_index=IGNORED, **attrs)
 
 
 def compare(run, rng, rows, width, classes, smoothing):
@@ -35,6 +36,21 @@ def compare(run, rng, rows, width, classes, smoothing):
 def check_sizes_around_the_tiles(run, rng):
     for sizes in [(1, 1, 1), (0, 3, 4), (5, 0, 7), (65, 7, 13), (9, 70, 97), (131, 5, 200)]:
         compare(run, rng, *sizes, smoothing=0.25 * rng.integers(2))
+
+
+def check_soft_cap_z_loss_and_a_frozen_table(run, rng):
+    x, table = normal(rng, (19, 7), FLOAT32), normal(rng, (110, 7), FLOAT32)
+    bias, weights = normal(rng, 110, FLOAT32), normal(rng, 19, FLOAT32)
+    labels, settings = rng.integers(110, size=19), (0.125, 3, 0.25)
+    logits = exact(x) @ exact(table).T + exact(bias)
+    loss, plain_loss, slopes = capped_reference(logits, labels, *settings)
+    slopes *= weights[:, None]
+    for frozen in (False, True):
+        found = fused(run, x, table, bias, labels, weights, settings, frozen=frozen)
+        for_table = (slopes.T @ exact(x))[: 0 if frozen else None]
+        expected = loss, plain_loss, slopes @ exact(table), for_table, slopes.sum(0)
+        for one, other in zip(found[:2] + found[3:], expected, strict=True):
+            assert_close(one, other, 10)
 
 
 def check_classes_split_among_threads(run, rng):

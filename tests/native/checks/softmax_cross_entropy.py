@@ -23,10 +23,12 @@ def log_softmax(logits):
 class Rows:
     """The inputs that the three softmax ops share."""
 
-    def __init__(self, run, scores, labels, span=None, scale=1, smoothing=0, threshold=np.inf):
+    def __init__(
+        self, run, scores, labels, span=None, scale=1, smoothing=0, threshold=np.inf, more=()
+    ):
         self.run, self.wide = run, wide(scores.dtype)
         span = span or (0, scores.shape[-1], scores.shape[-1])
-        settings = cast([scale, smoothing, threshold], self.wide)
+        settings = cast([scale, smoothing, threshold, *more], self.wide)
         self.inputs = scores, np.int64(labels), np.int64(span), settings
 
     def _run(self, op, *more, **options):
@@ -90,6 +92,31 @@ def check_shapes_and_types(run, rng):
             labels[:2] = 0, columns - 1
             smoothing = 0.125 * (rows % 2)
             compare(run, rng, normal(rng, (rows, columns), dtype), labels, smoothing=smoothing)
+
+
+def capped_reference(scores, labels, smoothing, cap, z_loss):
+    """The loss, the plain loss and the gradient."""
+    capped, chain = scores, 1
+    if cap:
+        capped, chain = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+    loss, gradient, _ = reference(capped, labels, smoothing=smoothing)
+    normalizer = np.logaddexp.reduce(capped, 1, keepdims=True)
+    gradient += 2 * z_loss * normalizer * np.exp(capped - normalizer)
+    return loss + z_loss * normalizer[:, 0] ** 2, reference(capped, labels)[0], gradient * chain
+
+
+def check_soft_cap_and_z_loss(run, rng):
+    for dtype, columns in zip(FLOATS * 2, [1, 67, 4099, 300, 300, 5, 1, 67], strict=True):
+        for more in [(3, 0.125), (0, 0.125), (4096, 0)]:
+            scores = cast(3 * rng.standard_normal((9, columns)), dtype)
+            labels = rng.integers(columns, size=9)
+            rows = Rows(run, scores, labels, smoothing=0.125, more=more)
+            loss, plain_loss, ahead, slopes = rows.forward()
+            expected = capped_reference(exact(scores), labels, 0.125, *more)
+            assert_close(loss, expected[0], 1)
+            assert_close(plain_loss, expected[1], 1)
+            assert_equal(ahead, reference(exact(scores), labels)[2])
+            assert_close(rows.backward(slopes, np.ones(9)), expected[2], 1 / columns)
 
 
 def check_more_segments_than_blocks(run, rng):

@@ -1,0 +1,41 @@
+// Random bits for the elements of a table, which do not depend on how it is split into shards.
+#ifndef MANYCLASS_COMMON_ROW_BITS_H_
+#define MANYCLASS_COMMON_ROW_BITS_H_
+
+#include "common/random.h"
+
+namespace manyclass {
+
+// Any values will do, so it may come from a tensor.
+struct TableKey {
+  int64_t seed[2];
+  int64_t first_row;  // Where this shard starts in the whole table.
+};
+inline constexpr int64_t kTableKeySize = 3;
+
+// The arithmetic of a column is in 32 bits, so that a loop over a row vectorises.
+struct RowBits {
+  uint32_t low = 0, high = 0;
+
+  MC_INLINE static RowBits Of(const TableKey& key, int64_t row) {
+    const uint64_t place = static_cast<uint64_t>(key.first_row) + static_cast<uint64_t>(row);
+    const uint64_t bits = RandomBits(StreamKey(key.seed, 0), place);
+    return {static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
+  }
+
+  // Two words for each column. In the first, distinct rows may repeat each other's bits.
+  MC_INLINE uint32_t First(uint32_t column) const { return Permutation::Hash(column, low); }
+  MC_INLINE uint32_t Second(uint32_t column) const {
+    return Permutation::Hash(First(column), high);
+  }
+};
+
+// Rounds to one of the two neighbours, so that the mean over the low 16 `bits` is exactly x.
+MC_INLINE BFloat16 RoundAtRandom(float x, uint32_t bits) {
+  const uint32_t rounded = (BitsAs<uint32_t>(x) + (bits & 0xffffu)) >> 16;
+  return {static_cast<uint16_t>(x != x ? 0x7fc0u : rounded)};
+}
+
+}  // namespace manyclass
+
+#endif  // MANYCLASS_COMMON_ROW_BITS_H_

@@ -1,0 +1,6 @@
+"""A model's state on its way to a file, back from one, or into another model."""
+
+from keras_layers.saving._checkpoint import Checkpoint
+from keras_layers.saving._keras_files import load_weights, save_model, save_weights
+from keras_layers.saving._resizing import as_kept, carry_optimizer, resized_head
+from keras_layers.saving._unsharding import unsharded

@@ -1,0 +1,51 @@
+"""A model's parts with each table in one piece on the host, as an export needs them."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_layers import _compat, heads, tables
+from tf_ops.parts import HOST
+
+
+def _has_shards(layer: keras.Layer) -> bool:
+    return any(map(tables.is_sharded, layer.weights))
+
+
+def unsharded(backbone: keras.Layer, head: heads.Head | None) -> tuple[keras.Layer, Any]:
+    """Only what has shards is copied. The rest is shared."""
+    copies: dict[int, keras.Layer] = {}
+
+    def whole(layer: keras.Layer) -> keras.Layer:
+        if not _has_shards(layer):
+            return layer
+        if id(layer) not in copies:
+            copies[id(layer)] = copy_of(layer)
+        return copies[id(layer)]
+
+    def copy_of(layer: keras.Layer) -> keras.Layer:
+        if isinstance(layer, tables.Embedding):
+            changes = {"sharded": False, "embeddings_initializer": "zeros"}
+            copy = type(layer).from_config(layer.get_config() | changes)
+            copy.build(None)
+            copy.embeddings.assign(layer.embeddings)
+            return copy
+        if isinstance(layer, keras.Model) and _compat.graph_inputs(layer) is not None:
+            return keras.models.clone_model(layer, clone_function=whole)
+        raise ValueError(
+            f"'{layer.name}' holds a sharded table, and only a functional or Sequential model can "
+            "be copied around one. Load the weights into a model made outside any strategy."
+        )
+
+    with tf.device(HOST):
+        backbone = whole(backbone)
+        if head is None or not tables.is_sharded(head.table):
+            return backbone, head
+        changes: dict[str, Any] = {"sharded": False, "table_initializer": "zeros"}
+        if (tied := heads.tied_layer(head)) is not None:
+            changes["tie_to"] = whole(tied)
+        copy = heads.rebuilt(head, **changes)
+    for weight, source in zip(copy.weights, head.weights, strict=True):
+        weight.assign(source)
+    return backbone, copy

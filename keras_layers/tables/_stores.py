@@ -1,0 +1,43 @@
+"""Moves tables to and from Keras' files a block at a time, in their stored type."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_layers import _compat
+from keras_layers.tables import _table
+from keras_layers.tables._table import Table
+
+
+class InBlocks:
+    """Goes around the `store` that `save_own_variables` and `load_own_variables` get."""
+
+    def __init__(self, store: Any, without: Any = ()) -> None:
+        self._store, self._without = store, without
+
+    def keys(self) -> list[str]:
+        return [key for key in list(self._store.keys()) if key not in self._without]
+
+    def __getitem__(self, key: str) -> Any:
+        dataset = _compat.dataset_in(self._store, key)
+        large = dataset is not None and math.prod(dataset.shape) > _table.BLOCK_ELEMENTS
+        return dataset if large else self._store[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not isinstance(value, Table) or isinstance(self._store, dict):
+            self._store[key] = value
+            return
+        dtype = _table.stored_type(value).as_numpy_dtype
+        with _compat.new_dataset(self._store, key, tuple(value.shape), dtype) as dataset:
+            for first, block in value.blocks():
+                dataset[first : first + len(block)] = np.asarray(block, dtype)
+
+
+class SavedInBlocks(keras.Layer):
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(InBlocks(store))
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(InBlocks(store))
