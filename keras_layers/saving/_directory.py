@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_layers import _compat, replicas, tables
 from keras_layers.saving._fit import check_fit, is_of_optimizer
-from keras_layers.saving._saves import Save, flush
+from keras_layers.saving._saves import Save, flush, written_blocks
 
 _PARTIAL = ".partial"
 _SEEDS = "seeds/vars/"  # Keras' own files leave out the state of dropout and its like.
@@ -86,7 +86,7 @@ class Directory:
             save.folder.mkdir(parents=True)
 
         def commit() -> None:
-            save.finish(state, notes)
+            save.finish(state, blocks, notes)
             save.folder.rename(folder)
             flush(self.path)
             sound = [one for one in earlier.values() if one not in self._damaged]
@@ -96,12 +96,18 @@ class Directory:
         def write() -> None:
             if not save.folder.is_dir():
                 raise OSError("not every worker sees that directory. They must share it")
-            save.write_tables(state, mirrored_too=first)
+            own.update(save.write_tables(state, mirrored_too=first))
 
-        for phase, own in [(prepare, first), (write, True), (commit, first)]:
-            if fault := _together(model, phase if own else lambda: None):
+        def run(phase: Callable[[], None], takes_part: bool) -> None:
+            if fault := _together(model, phase if takes_part else lambda: None):
                 shutil.rmtree(save.folder, ignore_errors=True)
                 raise OSError(f"Could not write '{folder}': {fault}. The earlier saves are whole.")
+
+        own: dict[Any, int] = {}
+        run(prepare, first)
+        run(write, True)
+        blocks = written_blocks(model.distribute_strategy, state, own)
+        run(commit, first)
 
     def _refuse_another_model(self, model: keras.Model, folders: dict[int, Path]) -> None:
         """Its saves would be deleted."""
@@ -147,7 +153,7 @@ class Directory:
         values = {name: x for name, x in state.items() if isinstance(x, tables.Table)}
 
         def check() -> None:
-            values.update({name: save.read(name).numpy() for name in shapes.keys() - values.keys()})
+            values.update({name: save.read(name) for name in shapes.keys() - values.keys()})
             save.check_tables(state)
 
         if fault := _together(model, check):

@@ -1,10 +1,17 @@
-"""One save: a folder with a TensorFlow checkpoint, in which each block of a table is a slice."""
+"""One save: a folder with a TensorFlow checkpoint, in which each block of a table is a slice.
+
+Each block is a data file of its own, and the manifest lists those with their fingerprints. So they
+can be read straight into a buffer, which is several times as fast as TensorFlow's reader.
+"""
 
 import concurrent.futures
 import dataclasses
 import functools
 import json
+import math
+import mmap
 import os
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +19,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_layers import tables
+from keras_layers import replicas, tables
 from keras_layers.tables import Table
 from tf_ops.parts import HOST
 
@@ -32,22 +39,24 @@ def flush(path: Any) -> None:
         os.close(descriptor)
 
 
-def _in_threads(function: Callable[..., Any], blocks: Iterable[Block]) -> None:
-    def without_result(block: Block) -> None:
-        function(*block)
-
+def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
         try:
-            list(pool.map(without_result, blocks))
+            return list(pool.map(function, items))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _fingerprint(rows: tf.Tensor) -> int:
+    with tf.device(HOST):
+        return int(tf.fingerprint(tf.reshape(rows, [1, -1])).numpy().view(np.int64)[0, 0])
 
 
 def _slice_of(shape: Any, start: int, end: int) -> str:
     return " ".join(map(str, shape)) + f" {start},{end - start}" + ":-" * (len(shape) - 1)
 
 
-def blocks_of(state: dict[str, Any], held: bool = True) -> list[Block]:
+def _blocks_of(state: dict[str, Any], held: bool = True) -> list[Block]:
     """Those that this process holds, or else all."""
     return [
         (name, *bounds)
@@ -55,6 +64,16 @@ def blocks_of(state: dict[str, Any], held: bool = True) -> list[Block]:
         if isinstance(table, Table)
         for bounds in tables.bounds_of(table, tables.shards_of(table).local if held else None)
     ]
+
+
+def written_blocks(strategy: Any, state: dict[str, Any], own: dict[Block, int]) -> list[Any]:
+    """Every worker's blocks, each followed by its fingerprint."""
+    blocks = _blocks_of(state, held=False)
+    found = np.array([own.get(block, 0) for block in blocks], np.int64)
+    if replicas.spans_workers(strategy) and blocks:
+        local = [found, *[0 * found] * (len(strategy.extended.worker_devices) - 1)]
+        found = replicas.from_all_hosts(strategy, local).numpy().sum(0)
+    return [[*block, value] for block, value in zip(blocks, found.tolist(), strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,29 +96,32 @@ class Save:
             )
         flush(f"{prefix}.data-00000-of-00001")
 
-    def write_tables(self, state: dict[str, Any], mirrored_too: bool) -> None:
-        """This worker's blocks."""
+    def write_tables(self, state: dict[str, Any], mirrored_too: bool) -> dict[Block, int]:
+        """Writes this worker's blocks, and gives their fingerprints."""
 
-        def write(name: str, start: int, end: int) -> None:
-            table = state[name]
-            rows = tables.read_block(table, start, end, tables.stored_type(table))
-            where = _slice_of(table.shape, start, end)
+        def write(block: Block) -> int:
+            name, start, end = block
+            rows = tables.read_block(state[name], start, end, tables.stored_type(state[name]))
+            where = _slice_of(state[name].shape, start, end)
             self._write(self._part(state, name, start), [name], [where], [rows])
+            return _fingerprint(rows)
 
-        blocks = blocks_of(state)
-        _in_threads(write, (b for b in blocks if mirrored_too or tables.is_sharded(state[b[0]])))
+        blocks = [b for b in _blocks_of(state) if mirrored_too or tables.is_sharded(state[b[0]])]
+        return dict(zip(blocks, _in_threads(write, blocks), strict=True))
 
-    def finish(self, state: dict[str, Any], notes: dict[str, Any]) -> None:
-        """Adds all that is no table, and joins the indexes of every worker's blocks."""
+    def finish(self, state: dict[str, Any], blocks: list[Any], notes: dict[str, Any]) -> None:
+        """Adds all that is no table, and joins the indexes of all `written_blocks`."""
         entries = {
             name: [list(x.shape), (tables.stored_type(x) if isinstance(x, Table) else x.dtype).name]
             for name, x in state.items()
         }
         rest = {name: x for name, x in state.items() if not isinstance(x, Table)}
-        rest[MANIFEST] = json.dumps({**notes, "format": FORMAT, "entries": entries})
+        rest[MANIFEST] = json.dumps(
+            {**notes, "format": FORMAT, "entries": entries, "blocks": blocks}
+        )
         parts = [str(self.folder / "part-rest")]
         self._write(parts[0], list(rest), [""] * len(rest), list(rest.values()))
-        parts += [self._part(state, name, start) for name, start, _ in blocks_of(state, False)]
+        parts += [self._part(state, name, start) for name, start, *_ in blocks]
         with tf.device(HOST):
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=parts, destination_prefix=self._prefix, delete_old_dirs=False
@@ -107,11 +129,11 @@ class Save:
         flush(f"{self._prefix}.index")
         flush(self.folder)
 
-    def _read(self, name: str, dtype: Any, where: str = "") -> tf.Tensor:
+    def _read(self, name: str, dtype: Any) -> tf.Tensor:
         """It checks the checksum of all that it reads."""
         with tf.device(HOST):
             return tf.raw_ops.RestoreV2(
-                prefix=self._prefix, tensor_names=[name], shape_and_slices=[where], dtypes=[dtype]
+                prefix=self._prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
             )[0]
 
     @functools.cached_property
@@ -125,17 +147,55 @@ class Save:
     def shapes(self) -> dict[str, list[int]]:
         return {name: shape for name, (shape, _) in self.manifest["entries"].items()}
 
-    def read(self, name: str, *bounds: int) -> tf.Tensor:
-        """A whole entry, or its rows from a start to an end."""
-        shape, dtype = self.manifest["entries"][name]
-        return self._read(name, dtype, _slice_of(shape, *bounds) if bounds else "")
+    def read(self, name: str) -> np.ndarray:
+        return self._read(name, self.manifest["entries"][name][1]).numpy()
+
+    def _own_files(self, state: dict[str, Any]) -> list[tuple[str, Block, int]]:
+        """Those that hold any row of this process, with their blocks and fingerprints."""
+
+        def is_needed(name: str, start: int, end: int) -> bool:
+            shards = tables.shards_of(state[name])
+            spans = map(shards.span, shards.local)
+            return any(max(start, first) < min(end, first + rows) for first, rows in spans)
+
+        blocks = self.manifest["blocks"]
+        return [
+            (f"{self._prefix}.data-{index:05}-of-{len(blocks) + 1:05}", (name, start, end), value)
+            for index, (name, start, end, value) in enumerate(blocks, 1)
+            if isinstance(state.get(name), Table) and is_needed(name, start, end)
+        ]
+
+    def _visit(self, files: list[Any], use: Callable[[str, Block, int, tf.Tensor], None]) -> None:
+        """Calls `use(*file, rows)` for each. The rows last only until it returns."""
+        own = threading.local()
+
+        def visit(file: tuple[str, Block, int]) -> None:
+            path, (name, start, end), _ = file
+            (_, *row), dtype = self.manifest["entries"][name]
+            size = (end - start) * math.prod(row) * tf.as_dtype(dtype).size
+            if len(getattr(own, "buffer", "")) <= size:
+                own.buffer = np.frombuffer(mmap.mmap(-1, size + 1), np.uint8)  # Aligned.
+            with open(path, "rb") as opened:
+                if opened.readinto(own.buffer[: size + 1]) != size:
+                    raise OSError(f"'{Path(path).name}' does not have its {size:,} bytes")
+            with tf.device(HOST):
+                data = tf.experimental.dlpack.from_dlpack(own.buffer[:size].__dlpack__())
+                rows = tf.bitcast(tf.reshape(data, [end - start, *row, -1]), dtype)
+            use(*file, rows)
+
+        _in_threads(visit, files)
 
     def check_tables(self, state: dict[str, Any]) -> None:
         """It goes backwards, so that the system's cache then holds what is loaded first."""
-        _in_threads(self.read, reversed(blocks_of(state)))
+
+        def check(path: str, block: Block, fingerprint: int, rows: tf.Tensor) -> None:
+            if _fingerprint(rows) != fingerprint:
+                raise OSError(f"the checksum of '{Path(path).name}' does not match")
+
+        self._visit(self._own_files(state)[::-1], check)
 
     def load_tables(self, state: dict[str, Any]) -> None:
-        def load(name: str, start: int, end: int) -> None:
-            tables.write_rows(state[name], np.arange(start, end), self.read(name, start, end))
+        def load(path: str, block: Block, fingerprint: int, rows: tf.Tensor) -> None:
+            tables.write_rows(state[block[0]], np.arange(*block[1:]), rows)
 
-        _in_threads(load, blocks_of(state))
+        self._visit(self._own_files(state), load)

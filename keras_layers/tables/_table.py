@@ -19,6 +19,7 @@ from keras_layers.tables._shards import Shards
 from tf_ops import parts
 
 BLOCK_ELEMENTS = 2**22  # Tables are filled and read in blocks, so that no second one is made.
+_MOST_BLOCK_ROWS = 2**18  # The ids of narrow rows take more room than the rows do.
 _ONE_DEVICE = tf.distribute.get_strategy()
 STORAGES = ("bfloat16",)
 
@@ -295,7 +296,7 @@ def misfit(table: keras.Variable, shape: Any, source: str) -> str:
 def bounds_of(table: Table, shards: Iterable[int] | None = None) -> list[tuple[int, int]]:
     """The start and end of each block of these shards, or of all. No block spans two shards."""
     size = max(1, BLOCK_ELEMENTS // max(1, math.prod(table.shape[1:])))
-    size *= 2 if table.storage and size > 1 else 1
+    size = min(2 * size if table.storage and size > 1 else size, _MOST_BLOCK_ROWS)
     bounds: list[tuple[int, int]] = []
     for shard in sorted(set(range(table.shards) if shards is None else shards)):
         first, rows = table._shards.span(shard)
