@@ -94,6 +94,7 @@ def public_methods():
         ("Table", keras.Variable),
         ("Head", keras.Layer),
         ("EmbeddingModel", keras.Model),
+        ("Checkpoint", keras.callbacks.Callback),
     ]:
         for method, function in inspect.getmembers(PUBLIC[name], inspect.isfunction):
             if method[0] != "_" and not hasattr(stock, method):

@@ -37,6 +37,7 @@ from keras_layers import (
 HERE = Path(__file__).parent
 SAVED, SIGNATURES = HERE / "saved", HERE / "signatures.txt"
 CLASSES = 12
+CHECKPOINTED = "format_2/storage"  # It also has a `Checkpoint` directory.
 X, Y = np.array([[1, 2], [3, 3], [11, 0], [5, 7]]), np.array([4, -100, 9, 0])
 
 
@@ -112,6 +113,10 @@ MODELS = {
     "format_2/margin": lambda: embedding_model(
         lambda _: PartialFC(CLASSES, 0.5, margin=Margin(1.1, 0.2, 0.1), scale=4), LazySGD(0.1, 0.9)
     ),
+    "format_2/storage": lambda: embedding_model(
+        lambda _: NCE(CLASSES, 3, noise="log_uniform", storage="bfloat16"),
+        optimizers.LossScaleOptimizer(LazySGD(0.1, 0.9)),
+    ),
     "format_2/bias": lambda: embedding_model(
         lambda _: NCE(CLASSES, 3, bias_initializer="ones", sharded=True), LazyAdagrad(0.1)
     ),
@@ -184,6 +189,8 @@ def main():
                 model.train_on_batch(*data_for(model))
             model.save(path)
             compress(path)
+            if name == CHECKPOINTED:
+                keras_layers.Checkpoint(path.with_suffix("")).save(model)
             path.with_suffix(".json").write_text(json.dumps(behaviour(model)) + "\n")
 
 

@@ -5,6 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import replica_support
 from compatibility import record
 
 import keras_layers
@@ -17,7 +18,12 @@ from keras_layers import Head
 def test_a_saved_model_loads_and_resumes(name):
     path = record.SAVED / f"{name}.keras"
     model = keras.saving.load_model(path)
-    assert int(model.optimizer.variables[0]) == 3
+    if name == record.CHECKPOINTED:
+        saved = replica_support.state(model)
+        model.train_on_batch(record.X, record.Y)
+        keras_layers.Checkpoint(record.SAVED / name).restore(model)
+        replica_support.assert_close(replica_support.state(model), saved, 0)
+    assert int(getattr(model.optimizer, "inner_optimizer", model.optimizer).variables[0]) == 3
     found, recorded = record.behaviour(model), json.loads(path.with_suffix(".json").read_text())
     for part in ("evaluation", "training"):
         assert found[part] == pytest.approx(recorded[part], rel=1e-4, abs=1e-5)

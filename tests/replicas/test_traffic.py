@@ -7,7 +7,7 @@ import tensorflow as tf
 from gpu import graphs, steps
 from replica_support import WIDTH as D
 
-from keras_layers import NCE, HeadLoss, LazyAdam, LinearSoftmax, SampledSoftmax, _compat
+from keras_layers import NCE, Embedding, HeadLoss, LazyAdam, LinearSoftmax, SampledSoftmax, _compat
 from keras_layers.replicas import _gathers
 
 N, B, C, K = 2, 16, 200, 4  # A gather pads each replica's rows to a multiple of 4.
@@ -67,6 +67,21 @@ def test_bytes_in_a_step(sizes, name):
     support.fit(model, [part[:2] for part in support.batches([range(0, 12 * B, 12)])])
     ranks_and_sums = 64
     assert 0 < sum(sizes) - BACKBONE - expected <= ranks_and_sums, sizes
+
+
+@pytest.mark.parametrize("rows", [C, 9 * C])
+def test_bytes_of_a_sharded_lookup(sizes, rows):
+    with support.strategy(N).scope():
+        layer = Embedding(rows, D, sharded=True)
+        layer.build()
+
+    def step():
+        with tf.GradientTape() as tape:
+            found = layer(tf.range(B // N))
+        tape.gradient(found, layer.embeddings)
+
+    support.strategy(N).run(step)
+    assert sum(sizes) == 8 * B + 8 * B * D + 8 * N
 
 
 def collectives(make, monkeypatch):
