@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from options import InputError, positive
+from options import InputError, named_encoding, positive
 
 # These neither end a word nor belong to it: the soft hyphen, joiners and variation selectors.
 INVISIBLE = dict.fromkeys([0xAD, 0x200C, 0x200D, 0x2060, *range(0xFE00, 0xFE10)])
@@ -38,6 +38,11 @@ def split_words(text: str) -> list[str]:
     return list(itertools.chain.from_iterable(split_lines(text)))
 
 
+def read_text(path: Path, encoding: str) -> str:
+    with named_encoding(path, encoding):
+        return path.read_text(encoding).removeprefix("\ufeff")
+
+
 def read_corpus(path: Path, encoding: str, min_count: int, most: int | None = None) -> Corpus:
     """Gives ids to the `most` commonest words that occur at least `min_count` times."""
     return read_with_lines(path, encoding, min_count, most)[0]
@@ -47,12 +52,7 @@ def read_with_lines(
     path: Path, encoding: str, min_count: int, most: int | None = None
 ) -> tuple[Corpus, np.ndarray]:
     """The corpus, and the number of each id's line. A line ends in LF, CRLF or CR."""
-    try:
-        lines = split_lines(path.read_text(encoding))
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"Cannot read {path} as {encoding} text ({error}). Name its encoding with --encoding."
-        ) from None
+    lines = split_lines(read_text(path, encoding))
     tokens = list(itertools.chain.from_iterable(lines))
     words = [word for word, n in collections.Counter(tokens).most_common(most) if n >= min_count]
     if len(words) < 2:

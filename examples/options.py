@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -16,6 +17,17 @@ def plain_errors() -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
+
+
+@contextlib.contextmanager
+def named_encoding(path: Path, encoding: str) -> Iterator[None]:
+    """Goes around reading a text."""
+    try:
+        yield
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"Cannot read {path} as {encoding} text ({error}). Name its encoding with --encoding."
+        ) from None
 
 
 def positive(text: str) -> int:

@@ -90,6 +90,11 @@ def as_positive(name: str, value: Any, most: float = LARGEST_SETTING) -> float:
     return number
 
 
+def as_cap(name: str, value: Any) -> float:
+    """The kernels divide by it."""
+    return as_float(name, value, 1 / LARGEST_SETTING, LARGEST_SETTING)
+
+
 def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}, got {value!r}.")

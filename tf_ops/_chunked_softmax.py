@@ -60,7 +60,8 @@ def chunked_stats(
     classes: tuple[Any, Any, Any],
     level: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """`softmax.stats` of all the tables' classes, for labels `[B]`. They get dense gradients.
+    """`softmax.stats` of all the tables' classes, for labels `[B]`. They get dense gradients,
+    unless they are frozen.
 
     `classes` is the first that the tables hold, how many they hold, and how many there are.
     """
@@ -80,18 +81,20 @@ def chunked_stats(
 
     stats = softmax.stats(tf.zeros([tf.shape(labels)[0], 0], dtype), labels, whole)
     stats = tf.stop_gradient(fold_chunks(fixed, count, add_stats, stats))
-    sources = [*scores.inputs, *(w.gradient_target() for w in scores.weights)]
+    trained = [i for i, weight in enumerate(scores.weights) if not weight.frozen]
+    sources = [*scores.inputs, *(scores.weights[i].gradient_target() for i in trained)]
 
     def gradients(upstream: Any) -> list[tf.Tensor]:
         upstream = tf.convert_to_tensor(upstream)
         slopes = slopes_of(stats, tf.stop_gradient(upstream), softmax.scale)
+        weights = [fixed.weights[i] for i in trained]
 
         def add_chunk(totals: Any, start: tf.Tensor, ids: tf.Tensor) -> Any:
             read = [w.read(ids, *fixed.form_of(w)) for w in fixed.weights]
-            parts = (fixed.inputs, [rows for rows, _ in read])
+            parts = (fixed.inputs, [read[i][0] for i in trained])
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(parts)
-                tile = fixed.against(parts[1])
+                tile = fixed.against([rows for rows, _ in read])
             for_tile = softmax.gradient(tile, labels, span(start), slopes)
             for_inputs, for_rows = tape.gradient(tile, parts, for_tile)
             return (
@@ -99,14 +102,14 @@ def chunked_stats(
                 [
                     add_rows(total, rows_gradient(g, *rows, w.dtype, fixed.form_of(w)[1]), start)
                     for total, g, rows, w in zip(
-                        totals[1], for_rows, read, fixed.weights, strict=True
+                        totals[1], for_rows, [read[i] for i in trained], weights, strict=True
                     )
                 ],
             )
 
         zeros = (
             [tf.zeros_like(x, dtype) for x in fixed.inputs],
-            [tf.zeros(w.dense_shape(), w.dtype) for w in fixed.weights],
+            [tf.zeros(w.dense_shape(), w.dtype) for w in weights],
         )
         for_inputs, for_weights = fold_chunks(fixed, count, add_chunk, zeros)
         found = [*(tf.cast(g, fixed.dtype) for g in for_inputs), *for_weights]

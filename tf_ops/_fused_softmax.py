@@ -58,15 +58,17 @@ def linear_losses(
     counted = tf.not_equal(labels, softmax.ignore_index)
     guess = tf.where(counted, 1.0 if weights is None else tf.stop_gradient(weights), 0.0)
 
+    more = softmax.cap_and_z_loss
+    settings = [softmax.smoothing, *more] if more else softmax.smoothing
+
     def run(weights: tf.Tensor) -> list[tf.Tensor]:
-        outputs = raw.manyclass_linear_cross_entropy(
-            inputs, table.source, bias, labels, weights, softmax.smoothing, softmax.ignore_index
-        )
+        given = inputs, table.source, bias, labels, weights, settings
+        outputs = raw.manyclass_linear_cross_entropy(*given, softmax.ignore_index, table.frozen)
         return list(map(tf.stop_gradient, outputs))
 
     loss, plain_loss, rank, *found = run(guess)
 
-    sources = [inputs, *(w.gradient_target() for w in scores.weights)]
+    sources = [inputs, *(w.gradient_target() for w in scores.weights[table.frozen :])]
 
     def gradients(upstream: tf.Tensor) -> list[tf.Tensor]:
         upstream = tf.where(counted, tf.convert_to_tensor(upstream), 0.0)
@@ -78,6 +80,7 @@ def linear_losses(
             factor * x for x in tf.cond(right, lambda: found, lambda: run(upstream)[3:])
         )
         for_biases = [tf.reshape(for_bias, scores.bias.dense_shape())] if scores.bias else []
-        return first_order_only([for_inputs, for_table, *for_biases], [*sources, upstream])
+        for_weights = [for_table, *for_biases][table.frozen :]
+        return first_order_only([for_inputs, *for_weights], [*sources, upstream])
 
     return RowLosses(with_gradient(loss, sources, gradients), plain_loss, rank)

@@ -4,7 +4,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ops._arguments import as_float, as_ids, as_int, as_tensor, with_shape
+from tf_ops._arguments import (
+    LARGEST_SETTING,
+    as_cap,
+    as_float,
+    as_ids,
+    as_int,
+    as_tensor,
+    with_shape,
+)
 from tf_ops._fused_softmax import linear_losses
 from tf_ops._scores import checked_scores
 from tf_ops._softmax import Softmax
@@ -18,6 +26,8 @@ def linear_cross_entropy(
     bias: Any = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    soft_cap: float | None = None,
+    z_loss: float = 0.0,
 ) -> tf.Tensor:
     """`softmax_cross_entropy(inputs @ weights.T + bias, labels)`, without holding all the logits.
 
@@ -30,6 +40,8 @@ def linear_cross_entropy(
         bias: None, or shape `[C]`.
         ignore_index: A label that gives no loss and no gradient.
         label_smoothing: The share of each label that is spread evenly over all classes.
+        soft_cap: If given, each logit `z` becomes `soft_cap * tanh(z / soft_cap)`.
+        z_loss: The loss gains this times the square of the logits' logsumexp.
 
     Returns:
         The loss, in the shape of `labels`.
@@ -48,5 +60,7 @@ def linear_cross_entropy(
     softmax = Softmax(
         as_int("ignore_index", ignore_index),
         smoothing=as_float("label_smoothing", label_smoothing, 0, 1),
+        cap=None if soft_cap is None else as_cap("soft_cap", soft_cap),
+        z_loss=as_float("z_loss", z_loss, 0, LARGEST_SETTING),
     )
     return tf.reshape(linear_losses(scores, flat_labels, softmax).loss, tf.shape(labels))

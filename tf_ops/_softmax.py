@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ops._arguments import as_int64, as_wide, in_range, sum_along, wide
+from tf_ops._arguments import IMPOSSIBLE, as_int64, as_wide, in_range, sum_along, wide
 from tf_ops._gradients import derivatives, with_gradient
 from tf_ops._library import raw
 from tf_ops._margins import with_margins
@@ -21,7 +21,7 @@ class RowLosses(NamedTuple):
     """What one pass finds for each row. Only `loss` has a gradient."""
 
     loss: tf.Tensor
-    plain_loss: tf.Tensor  # Without margin or smoothing.
+    plain_loss: tf.Tensor  # Without margin, smoothing or z-loss.
     rank: tf.Tensor  # How many classes come before the label.
 
 
@@ -32,6 +32,10 @@ def span_of(first: Any, end: Any, num_classes: Any, ids: tf.Tensor | None = None
     """
     span = tf.stack([as_int64(bound) for bound in (first, end, num_classes)])
     return span if ids is None else tf.concat([span, ids], 0)
+
+
+def capped(scores: tf.Tensor, cap: float | None) -> tf.Tensor:
+    return cap * tf.tanh(scores / cap) if cap else scores
 
 
 def merged(parts: tf.Tensor) -> tf.Tensor:
@@ -51,10 +55,44 @@ class Softmax:
     smoothing: float = 0.0
     filter: float | None = None
     margins: tuple[float, float, float] | None = None
+    cap: float | None = None
+    z_loss: float = 0.0
+
+    @property
+    def cap_and_z_loss(self) -> list[float]:
+        """What follows the kernels' other settings, if anything does."""
+        return [self.cap or 0.0, self.z_loss] if self.cap or self.z_loss else []
 
     def _leading(self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor) -> list[tf.Tensor]:
         limit = wide(scores.dtype).max if self.filter is None else self.filter
-        return [scores, labels, span, as_wide([self.scale, self.smoothing, limit], scores.dtype)]
+        settings = [self.scale, self.smoothing, limit, *self.cap_and_z_loss]
+        return [scores, labels, span, as_wide(settings, scores.dtype)]
+
+    def logits(self, scores: tf.Tensor) -> tf.Tensor:
+        """What the kernels make of the scores of other classes than the label."""
+        if self.filter is not None:
+            scores = tf.where(scores > self.filter, tf.zeros_like(scores), scores)
+        return self.scale * capped(scores, self.cap)
+
+    def relabelled(self, stats: tf.Tensor, scores: tf.Tensor, changes: tf.Tensor) -> tf.Tensor:
+        """Statistics `[n, 5]` in which, where it `changes`, the label is the class of `scores`.
+
+        That class's logit must not exceed the old label's, or the sum would lose its digits. Its
+        rank is unknown, and given as too high to count.
+        """
+        shift, others, target, total, _ = tf.unstack(stats, STATS_SIZE, -1)
+        scores, shift = tf.where(changes, scores, target), tf.stop_gradient(shift)
+        old, new = self.logits(target), self.logits(scores)
+        top = tf.stop_gradient(tf.maximum(shift, old))
+        others = others * tf.exp(shift - top) + tf.exp(old - top) - tf.exp(new - top)
+        columns = [
+            top,
+            tf.maximum(others, 0),
+            scores,
+            total + old - new,
+            tf.zeros_like(top) - IMPOSSIBLE,
+        ]
+        return tf.where(changes[:, None], tf.stack(columns, -1), stats)
 
     def _losses(self, leading: list[tf.Tensor], parts: tf.Tensor) -> RowLosses:
         loss, plain_loss, rank, _ = raw.manyclass_softmax_cross_entropy(

@@ -5,10 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ops._arguments import as_ids
+from tf_ops._arguments import INT64_MAX, as_ids, in_range
 from tf_ops._devices import host_sees_values
 from tf_ops._gradients import with_gradient
+from tf_ops._internals import in_xla
 from tf_ops._pool_rows import bags_of
+from tf_ops._sparse_gradients import sum_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,7 @@ class TrueClasses:
     ignore_index: int
     counted: tf.Tensor  # `[B]`: false for a row that has labels, all of them ignored.
     weights: tf.Tensor | None = None  # `[B]`: what each row's loss will be multiplied by.
+    gains: tf.Tensor | None = None  # `[n]`: the weight of each line within its row.
 
     @classmethod
     def of(
@@ -88,6 +91,81 @@ class TrueClasses:
             return per_line
         return tf.math.unsorted_segment_sum(per_line, self.rows, self.num_rows)
 
+    @property
+    def line_rows(self) -> tf.Tensor:
+        """The row of each line of `ids`."""
+        return tf.cast(tf.range(self.num_rows), tf.int64) if self.rows is None else self.rows
+
+    def total(self, per_line: tf.Tensor) -> tf.Tensor:
+        """`collect`, weighted by the gains if there are any."""
+        if self.gains is not None:
+            weighted = per_line * tf.cast(self.gains, per_line.dtype)
+            per_line = tf.where(self.present[:, 0], weighted, tf.zeros_like(weighted))
+        return self.collect(per_line)
+
+    def without(self, dropped: tf.Tensor) -> "TrueClasses":
+        """With these lines as padding."""
+        ids = tf.where(dropped[:, None], tf.constant(self.ignore_index, tf.int64), self.ids)
+        return dataclasses.replace(self, ids=ids)
+
+    def _by_keys(self, values: tf.Tensor, base: int) -> tf.IndexedSlices:
+        """The lines' values, summed by `row * base + id` in ascending order. Then come keys -1."""
+        used = self.present[:, 0] & in_range(self.ids[:, 0], base)
+        keys = tf.where(used, self.line_rows * base + self.ids[:, 0], tf.constant(-1, tf.int64))
+        return sum_rows(tf.IndexedSlices(values, keys), INT64_MAX)
+
+    def with_gains(self, gains: tf.Tensor, num_classes: int) -> "TrueClasses":
+        """Each of a row's ids once, with the sum of its gains. One of no class remains such."""
+        bad, lines = num_classes + (self.ignore_index == num_classes), self.one_by_one()
+        kept = in_range(lines.ids, num_classes) | ~lines.present
+        lines = dataclasses.replace(
+            lines, ids=tf.where(kept, lines.ids, tf.constant(bad, tf.int64))
+        )
+        merged = lines.without(tf.equal(gains, 0))._by_keys(tf.stop_gradient(gains), bad + 1)
+        keys = tf.maximum(merged.indices, 0)
+        rows = keys // (bad + 1)
+        ids = (keys - rows * (bad + 1))[:, None]
+        lines = dataclasses.replace(self, ids=ids, rows=rows, gains=tf.stop_gradient(merged.values))
+        return lines.without(merged.indices < 0)
+
+    def contains(self, rows: tf.Tensor, ids: tf.Tensor, num_classes: int) -> tf.Tensor:
+        """Whether each of these rows has that class, for tensors that broadcast together."""
+        lines, last = self.one_by_one(), tf.constant([INT64_MAX], tf.int64)
+        keys = lines._by_keys(tf.zeros([tf.size(lines.ids), 0]), num_classes).indices
+        keys, wanted = (
+            tf.concat([tf.where(keys < 0, last, keys), last], 0),
+            rows * num_classes + ids,
+        )
+        found = tf.gather(keys, _search(keys, tf.reshape(wanted, [-1])))
+        return tf.equal(tf.reshape(found, tf.shape(wanted)), wanted) & in_range(ids, num_classes)
+
+    def best_lines(self, values: tf.Tensor, usable: tf.Tensor) -> tf.Tensor:
+        """Each row's usable line of the highest value, then of the lowest id; or else `n`."""
+        lines = tf.cast(tf.range(tf.size(values)), tf.float64)
+        values, none = tf.cast(tf.stop_gradient(values), tf.float64), tf.constant(1e300, tf.float64)
+        keys = [
+            tf.where(tf.math.is_nan(values), -none, -values),
+            tf.cast(self.ids[:, 0], tf.float64),
+        ]
+        for key in [*keys, lines]:
+            key = tf.where(usable, tf.clip_by_value(key, -none, none), none)
+            least = tf.math.unsorted_segment_min(key, self.line_rows, self.num_rows)
+            usable &= tf.equal(key, self.spread(least))
+        return tf.cast(tf.minimum(least, tf.cast(tf.size(values), tf.float64)), tf.int64)
+
+    def places(self, values: tf.Tensor) -> tf.Tensor:
+        """Each line's place in its row by falling value, the earlier first, and padding last."""
+        if self.rows is None:
+            return tf.zeros_like(values)
+        keys = tf.where(self.present[:, 0], tf.stop_gradient(values), values.dtype.min)
+        order = tf.cast(tf.argsort(keys, direction="DESCENDING", stable=True), tf.int64)
+        rows = tf.cast(tf.gather(self.rows, order), tf.float64)
+        order = tf.gather(order, tf.argsort(rows, stable=True))
+        positions = tf.cast(tf.range(tf.size(order)), tf.float64)
+        positions = tf.math.unsorted_segment_sum(positions, order, tf.size(order))
+        starts = tf.cumsum(self.collect(tf.ones_like(positions)), exclusive=True)
+        return tf.cast(positions - self.spread(starts), values.dtype)
+
     def hits(self, negatives: tf.Tensor) -> tf.Tensor:
         """`[B, K]`: which negatives, `[B, K]` or `[K]`, are true classes of their row."""
         negatives = negatives[None] if negatives.shape.rank == 1 else negatives
@@ -97,6 +175,17 @@ class TrueClasses:
 
     def _per_line(self, negatives: tf.Tensor) -> tf.Tensor:
         return negatives if negatives.shape[0] == 1 else self.spread(negatives)
+
+
+def _search(keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """`tf.searchsorted`, which under XLA would compare all pairs. The last key is the largest."""
+    if not in_xla():
+        return tf.searchsorted(keys, wanted, out_type=tf.int64)
+    places, last = tf.zeros_like(wanted), tf.cast(tf.size(keys) - 1, tf.int64)
+    for bit in reversed(range((keys.shape[0] or 2**31).bit_length())):
+        probes = tf.minimum(places + (2**bit - 1), last)
+        places = tf.where(tf.gather(keys, probes) < wanted, probes + 1, places)
+    return places
 
 
 def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ from tf_ops._arguments import (
     IMPOSSIBLE,
     LARGEST_SETTING,
     as_bool,
+    as_cap,
     as_choice,
     as_float,
     as_int,
@@ -31,7 +32,7 @@ from tf_ops._nce_loss import ACTIVATIONS, NceCosts, nce_rows
 from tf_ops._noise_sample import draw, log_expected_count, noise_of, tables_of
 from tf_ops._pool_rows import bags_of, pool_rows
 from tf_ops._scores import Scores, norms_of, rows_or_zeros, unit_vectors
-from tf_ops._softmax import TARGET, RowLosses, Softmax, check_labels, merged, span_of
+from tf_ops._softmax import TARGET, RowLosses, Softmax, capped, check_labels, merged, span_of
 from tf_ops._sparse_gradients import (
     OuterSlices,
     floats_of,

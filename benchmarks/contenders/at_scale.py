@@ -54,19 +54,27 @@ def _uncached(path: Path) -> list[Path]:
     return files
 
 
-def _time_the_disk(phases: dict[str, Any], saves: Path) -> None:
-    """One plain file, as large as the save."""
+def _write_as_much(phases: dict[str, Any], saves: Path) -> None:
+    """Into one plain file."""
     size, plain = sum(file.stat().st_size for file in _uncached(saves)), saves.with_name("plain")
-    chunk = bytearray(os.urandom(CHUNK))
+    chunk = memoryview(os.urandom(CHUNK))
     with _phase(phases, "write as many bytes"), plain.open("wb", 0) as file:
         for start in range(0, size, CHUNK):
-            file.write(memoryview(chunk)[: size - start])
+            file.write(chunk[: size - start])
         os.fsync(file.fileno())
-    _uncached(plain)
-    with _phase(phases, "read as many bytes"), plain.open("rb", 0) as file:
-        while file.readinto(chunk):
-            pass
     plain.unlink()
+
+
+def _read_plainly(phases: dict[str, Any], saves: Path) -> None:
+    """The second time counts, so that a disk with a cache of its own is as warm as for the load."""
+    chunk = bytearray(CHUNK)
+    for _ in range(2):
+        files = _uncached(saves)
+        with _phase(phases, "read as many bytes"):
+            for file in files:
+                with file.open("rb", 0) as opened:
+                    while opened.readinto(chunk):
+                        pass
 
 
 def train(_: Clock, paths: dict[str, str], **settings: Any) -> dict[str, Any]:
@@ -84,13 +92,15 @@ def train(_: Clock, paths: dict[str, str], **settings: Any) -> dict[str, Any]:
             else:
                 (model.save if name == "keras" else model.save_weights)(path)
         if name == "checkpoint":
-            _time_the_disk(phases, Path(path))
+            _write_as_much(phases, Path(path))
     return {"phases": phases}
 
 
 def reload(_: Clock, name: str, path: str, **settings: Any) -> dict[str, Any]:
     phases: dict[str, Any] = {}
     model = None if name == "keras" else _model(**settings)
+    if name == "checkpoint":
+        _read_plainly(phases, Path(path))
     _uncached(Path(path))
     with _phase(phases, f"load {name}"):
         if model is None:

@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from keras_layers import tables
-from keras_layers.heads import _negatives, _seeds
+from keras_layers.heads import _negatives, _ranks, _seeds
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._softmax import softmax_losses
 from keras_layers.heads._surroundings import check_plain_model, warn_if_mask_is_lost
-from keras_layers.heads._tables import ClassTables, as_list, build_for, tied_layer
-from keras_layers.inputs import Setting, as_labels, one_per_row, per_row
+from keras_layers.heads._tables import ClassTables, as_list, build_for, class_weights, tied_layer
+from keras_layers.inputs import as_targets, one_per_row, other_classes, per_row, weighted_labels
 from tf_ops import parts
 
 
@@ -22,7 +22,8 @@ class Head(ClassTables):
 
     `head([embeddings, labels])` maps `[..., D]` and ids `[...]` to losses `[...]`. A third entry
     holds weights. A class's score is `dot(embedding, table[c]) + bias[c]`, and outside training the
-    loss is the cross entropy of the scores over all classes.
+    loss is the cross entropy of the scores over all classes. In place of the labels may stand a
+    dict of `"labels"` and any of `"label_weights"`, `"negatives"` and `"exclude"`.
 
     A subclass says which classes a training step scores, in `negatives`, and what those scores
     cost, in `sampled_loss`. Row updates, sharding, XLA, saving, the metrics and `top_k` follow.
@@ -49,7 +50,7 @@ class Head(ClassTables):
     array([1., 0.], dtype=float32)
     """
 
-    ignore_index = Setting(parts.as_int)
+    _takes_negatives = False
 
     def __init__(
         self,
@@ -76,6 +77,7 @@ class Head(ClassTables):
 
         Args:
             labels: `[B]`, the int64 labels of all replicas, with -1 for a row that does not count.
+                Of a row's weighted labels it is the heaviest.
             seed: Two int64 numbers for TensorFlow's stateless random ops, or for
                 `NoiseDistribution.sample`. They change at each step, and are saved.
         """
@@ -115,16 +117,29 @@ class Head(ClassTables):
         return found
 
     def _softmax(self, batch: Batch, softmax: parts.Softmax, **options: Any) -> Losses:
-        shards = tables.shards_of(self.table)
-        return softmax_losses(batch.without_padding(), self._scores, shards, softmax, **options)
+        shards, batch = tables.shards_of(self.table), batch.without_padding()
+        found = softmax_losses(batch, self._scores, shards, softmax, **options)
+        if batch.ranks_plainly or options.get("sample"):
+            return found
+        rank = _ranks.among_all(batch, self._scores(batch.inputs), class_weights(self))
+        return found._replace(rank=rank)
+
+    def _scored(
+        self, batch: Batch, known: Any, negatives: Any, **options: Any
+    ) -> _negatives.Scored:
+        scores, shards = self._scores(batch.without_padding().inputs), tables.shards_of(self.table)
+        return _negatives.score(batch, known, negatives, scores, shards, **options)
 
     def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
-        scores, shards = self._scores(batch.without_padding().inputs), tables.shards_of(self.table)
-        scored = _negatives.score(batch, scores, shards, lambda ids, _: self.negatives(ids, seed))
-        loss = parts.as_wide(self.sampled_loss(*scored[:4]), self._loss_dtype)
+        known = _negatives.Known.of(batch, self.num_classes)
+        scored = self._scored(batch, known, self.negatives(known.label_of_rows, seed))
+        loss = parts.as_wide(self.sampled_loss(*scored.by_lines(batch.true)), self._loss_dtype)
         loss = parts.with_shape("sampled_loss", loss, scored.true_scores, "one loss for each row")
+        return self._ranked(batch.true.total(loss), batch, scored)
+
+    def _ranked(self, loss: tf.Tensor, batch: Batch, scored: _negatives.Scored) -> Losses:
         loss = _negatives.of_usable_rows(batch.true, self.num_classes, loss)
-        return _negatives.ranked(loss, batch.true, scored)
+        return _negatives.ranked(loss, batch, scored, self.num_classes)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(inputs, list | tuple) or len(inputs) not in (2, 3):
@@ -134,9 +149,11 @@ class Head(ClassTables):
             )
         embeddings, labels, *weights = inputs
         weights = [w for w in weights if w is not None]
-        if not keras.backend.is_keras_tensor(labels):
+        targets = as_targets(labels)
+        labels = targets if len(targets) > 1 else targets["labels"]
+        if not keras.backend.is_keras_tensor(targets["labels"]):
             given = self._as_tensors(embeddings)
-            embeddings, labels = given if len(given) > 1 else given[0], as_labels(labels)
+            embeddings = given if len(given) > 1 else given[0]
             weights = [tf.convert_to_tensor(w, dtype_hint=self._loss_dtype) for w in weights]
         build_for(self, embeddings)
         return super().__call__([embeddings, labels, *weights], *args, **kwargs)
@@ -147,8 +164,9 @@ class Head(ClassTables):
         mask = self.compute_mask(inputs, mask)
         if mask is None and weights is None:
             warn_if_mask_is_lost([tied_layer(self)], embeddings, self.ignore_index)
-        flat, true, rows = _flattened(self, embeddings, labels, weights, mask)
-        loss = self._losses_of(Batch(flat, true, bool(training), bool(training), False)).loss
+        options = {"sampled": bool(training), "training": bool(training), "for_mean": False}
+        batch, rows = _flattened(self, embeddings, labels, weights, mask, **options)
+        loss, true = self._losses_of(batch).loss, batch.true
         return tf.reshape(loss if true.weights is None else loss * true.weights, tf.shape(rows))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -165,11 +183,15 @@ class Head(ClassTables):
 
 
 def _flattened(
-    head: Head, embeddings: Any, labels: Any, weights: Any, mask: Any
-) -> tuple[list[tf.Tensor], parts.TrueClasses, tf.Tensor]:
-    """Flat embeddings, their true classes, and a tensor of the leading shape that they had."""
-    flat, rows = head._flat_inputs(embeddings)
-    true = head._true_classes(labels, rows)
+    head: Head, embeddings: Any, labels: Any, weights: Any, mask: Any, **options: Any
+) -> tuple[Batch, tf.Tensor]:
+    """The flat rows, and a tensor of the leading shape that they had."""
+    (flat, rows), targets = head._flat_inputs(embeddings), as_targets(labels)
+    classes = head.num_classes, head.ignore_index
+    if "label_weights" in targets:
+        true = weighted_labels(targets, rows, *classes, head._loss_dtype)
+    else:
+        true = head._true_classes(targets["labels"], rows)
     for one in keras.tree.flatten(mask):
         if one is not None:
             true = true.masked(tf.reshape(per_row("mask", one, rows, tf.bool), [-1]))
@@ -178,12 +200,20 @@ def _flattened(
         true = dataclasses.replace(
             true, weights=tf.where(true.counted, weights, tf.zeros_like(weights))
         )
-    return flat, true, rows
+    if "negatives" in targets and not head._takes_negatives:
+        raise ValueError(f'"negatives" are for SampledSoftmax and NCE, not {type(head).__name__}.')
+    for key, needed in [("exclude", options["for_mean"]), ("negatives", options["training"])]:
+        if key in targets and needed:
+            lines = other_classes(key, targets[key], rows, *classes).masked(true.counted)
+            is_label = true.contains(lines.line_rows, lines.ids[:, 0], head.num_classes)
+            options[key] = lines.without(is_label)
+    return Batch(flat, true, **options), rows
 
 
-def losses_for_mean(
-    head: Head, embeddings: Any, labels: Any, weights: Any, mask: Any, sampled: bool, training: bool
-) -> Losses:
-    """For a model that takes the global mean of the losses, and the metrics."""
-    flat, true, _ = _flattened(head, embeddings, labels, weights, mask)
-    return head._losses_of(Batch(flat, true, sampled, training, for_mean=True))
+def losses_for_mean(head: Head, *given: Any, sampled: bool, training: bool, depth: int) -> Losses:
+    """For a model that takes the global mean of the losses, and metrics down to this rank.
+
+    It is given the embeddings, the labels, the weights and the mask.
+    """
+    options = {"sampled": sampled, "training": training, "for_mean": True, "depth": depth}
+    return head._losses_of(_flattened(head, *given, **options)[0])

@@ -1,13 +1,16 @@
 """The exact softmax as a head."""
 
+import dataclasses
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._head import Head
-from keras_layers.inputs import Setting, as_initializer, passes_arguments_to
-from tf_ops.parts import Softmax, as_float
+from keras_layers.heads._tables import cap_of, tied_layer
+from keras_layers.inputs import Setting, as_initializer, optional, passes_arguments_to
+from tf_ops import parts
 
 
 @keras.saving.register_keras_serializable("manyclass")
@@ -22,15 +25,20 @@ class LinearSoftmax(Head):
         use_bias: Whether each class has a bias.
         label_smoothing: The share of each label that training spreads evenly over all classes.
         bias_initializer: A Keras initializer; zeros by default.
+        scale: With a number, a score is `scale * cos + bias`.
+        soft_cap: With a number, a score `z` becomes `soft_cap * tanh(z / soft_cap)`. It defaults to
+            that of a tied `ReversibleEmbedding`.
+        z_loss: The training loss gains this times the square of the scores' logsumexp.
         **kwargs: `sharded`, `storage`, `ignore_index`, `seed`, `table_initializer`,
             `embedding_dim` and `tie_to`, as for `Head`, and those of any layer.
 
-    >>> import tensorflow as tf
     >>> LinearSoftmax(4, table_initializer="zeros")([tf.ones([1, 16]), [3]]).numpy().round(3)
     array([1.386], dtype=float32)
     """
 
-    label_smoothing = Setting(as_float, 0, 1)
+    label_smoothing = Setting(parts.as_float, 0, 1)
+    scale, soft_cap = Setting(optional(parts.as_positive)), Setting(optional(parts.as_cap))
+    z_loss = Setting(parts.as_float, 0, parts.LARGEST_SETTING)
     bias_initializer = Setting(as_initializer, shapes_weights=True)
 
     def __init__(
@@ -40,9 +48,13 @@ class LinearSoftmax(Head):
         use_bias: bool = True,
         label_smoothing: float = 0.0,
         bias_initializer: Any = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        z_loss: float = 0.0,
         **kwargs: Any,
     ) -> None:
         self.label_smoothing, self.bias_initializer = label_smoothing, bias_initializer
+        self.scale, self.soft_cap, self.z_loss = scale, soft_cap, z_loss
         super().__init__(num_classes, use_bias=use_bias, **kwargs)
 
     def _first_bias(self) -> Any:
@@ -51,6 +63,22 @@ class LinearSoftmax(Head):
     def _add_state(self) -> None:
         """It draws nothing."""
 
+    def _cosine_scale(self) -> float | None:
+        return self.scale
+
+    @property
+    def _cap(self) -> float | None:
+        return self.soft_cap or cap_of(tied_layer(self))
+
+    def _scores(self, *args: Any, **kwargs: Any) -> parts.Scores:
+        """The kernels apply the cap."""
+        return dataclasses.replace(super()._scores(*args, **kwargs), link=None)
+
+    def _published(self, scores: tf.Tensor) -> tf.Tensor:
+        return parts.capped(scores, self._cap)
+
     def _losses_of(self, batch: Batch) -> Losses:
-        smoothing = self.label_smoothing if batch.training else 0.0
-        return self._softmax(batch, Softmax(self.ignore_index, smoothing=smoothing))
+        extras = (
+            {"smoothing": self.label_smoothing, "z_loss": self.z_loss} if batch.training else {}
+        )
+        return self._softmax(batch, parts.Softmax(self.ignore_index, cap=self._cap, **extras))

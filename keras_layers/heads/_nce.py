@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from keras_layers import replicas, tables
-from keras_layers.heads import _negatives
+from keras_layers.heads import _negatives, _ranks
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._head import Head
 from keras_layers.heads._noise_head import MAX_NEGATIVES, NoiseHead
-from keras_layers.inputs import NO_CLASS, Setting, as_labels, passes_arguments_to, rows_of
+from keras_layers.inputs import NO_CLASS, Setting, passes_arguments_to, several_per_row
 from tf_ops import parts
 
 
@@ -47,7 +47,7 @@ class NCE(NoiseHead):
     activation = Setting(parts.as_choice, parts.ACTIVATIONS)
     shared_negatives, remove_accidental_hits = Setting(parts.as_bool), Setting(parts.as_bool)
 
-    _most_inputs = 16
+    _most_inputs, _takes_cap = 16, False
 
     def __init__(
         self,
@@ -70,17 +70,8 @@ class NCE(NoiseHead):
         super().__init__(num_classes, noise, bias_initializer, use_bias=use_bias, **kwargs)
 
     def _true_classes(self, labels: Any, rows: tf.Tensor) -> parts.TrueClasses:
-        labels = as_labels(labels)
-        if isinstance(labels, tf.Tensor):
-            labels = labels if labels.shape.rank > rows.shape.rank else labels[..., None]
-            rows |= parts.with_shape("labels", rows_of(labels), rows, "a row for each embedding")
-            labels = tf.reshape(labels, [tf.size(rows), labels.shape[-1] or tf.shape(labels)[-1]])
-            labels = self._unless_one_hot(labels)
-        true = parts.TrueClasses.of(labels, self.num_classes, self.ignore_index, tf.size(rows))
-        counted = parts.with_shape(
-            "labels", true.counted, tf.reshape(rows, [-1]), "a row for each row"
-        )
-        return dataclasses.replace(true, counted=counted)
+        true = several_per_row("labels", labels, rows, self.num_classes, self.ignore_index)
+        return dataclasses.replace(true, ids=self._unless_one_hot(true.ids))
 
     def _unless_one_hot(self, labels: tf.Tensor) -> tf.Tensor:
         """Such rows would pass for ids that name classes 0 and 1 over and over."""
@@ -107,13 +98,14 @@ class NCE(NoiseHead):
 
     def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
         by_scores = self.shared_negatives or tables.is_sharded(self.table)
+        by_scores |= batch.true.gains is not None or batch.negatives is not None
         scores = self._scores((batch.without_padding() if by_scores else batch).inputs)
         link, scores = scores.link or tf.identity, dataclasses.replace(scores, link=None)
         loss, scored = (self._from_scores if by_scores else self._in_one_kernel)(
             batch, scores, seed
         )
         linked = {n: link(getattr(scored, n)) for n in ("true_scores", "negative_scores", "level")}
-        return _negatives.ranked(loss, batch.true, scored._replace(**linked))
+        return _negatives.ranked(loss, batch, scored._replace(**linked), self.num_classes)
 
     def _in_one_kernel(
         self, batch: Batch, scores: parts.Scores, seed: tf.Tensor
@@ -132,13 +124,24 @@ class NCE(NoiseHead):
         self, batch: Batch, scores: parts.Scores, seed: tf.Tensor
     ) -> tuple[tf.Tensor, _negatives.Scored]:
         true, lines, shards = batch.true, batch.true.one_by_one(), tables.shards_of(self.table)
-        scored = _negatives.score(batch, scores, shards, lambda _, rows: self._drawn(seed, 0, rows))
-        own, others, labels, negatives, _ = scored
+        known = _negatives.Known.of(batch, self.num_classes)
+        scored = _negatives.score(
+            batch, known, self._drawn(seed, 0, known.by_row.size), scores, shards
+        )
+        # A weighted label counts as a row of its own. Plain ones share their row's negatives.
+        alone = lines.gains is not None
+        own, others, labels, negatives = scored.by_lines(lines) if alone else scored[:4]
         if self.remove_accidental_hits:
-            others = tf.where(
-                true.hits(negatives), tf.constant(parts.IMPOSSIBLE, others.dtype), others
-            )
+            hits = tf.equal(negatives, lines.ids) if alone else true.hits(negatives)
+            others = _ranks.hidden(others, hits)
         costs = parts.NceCosts(self.noise, self.num_neg_samples, self.activation, ignore_index=-1)
         own = tf.where(lines.present[:, 0], costs.of_labels(own, labels), tf.zeros_like(own))
-        loss = lines.collect(own) + costs.of_negatives(others, negatives, negatives)
+        others = costs.of_negatives(others, negatives, negatives)
+        if given := batch.negatives:  # Each is expected once, so `b` is 1.
+            z = scored.given_scores
+            more = given.collect(
+                tf.nn.softplus(tf.math.log_sigmoid(z) if self.activation == "sigmoid" else z)
+            )
+            others += lines.spread(more) if alone else more
+        loss = lines.total(own + others) if alone else lines.collect(own) + others
         return _negatives.of_usable_rows(true, self.num_classes, loss), scored

@@ -1,14 +1,51 @@
 """The scores of each row's true classes and of its negatives, wherever their rows lie."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_layers import inputs, replicas
+from keras_layers.heads import _ranks
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.tables import Shards
 from tf_ops import parts
+
+
+class Known(NamedTuple):
+    """The classes that the targets of all replicas name, with -1 for whatever is none."""
+
+    by_row: replicas.Layout
+    by_line: replicas.Layout
+    by_negative: replicas.Layout
+    labels: tf.Tensor  # For each line of `true.one_by_one()`.
+    rows: Any = None  # If the labels have weights: the row of each line...
+    heaviest: Any = None  # ...and a label for each row.
+    negatives: Any = None  # For each line of `batch.negatives`.
+
+    @classmethod
+    def of(cls, batch: Batch, num_classes: int) -> "Known":
+        def classes(lines: parts.TrueClasses) -> tf.Tensor:
+            usable = lines.present & parts.in_range(lines.ids, num_classes)
+            return tf.where(usable, lines.ids, tf.constant(-1, tf.int64))[:, 0]
+
+        true, given = batch.true.one_by_one(), batch.negatives
+        layouts = replicas.layouts(true.num_rows, tf.size(true.ids), tf.size((given or true).ids))
+        by_row, by_line, by_negative = layouts
+        own = {"labels": (by_line, labels := classes(true))}
+        if true.gains is not None:
+            heaviest = tf.gather(
+                tf.concat([labels, [-1]], 0), true.best_lines(true.gains, labels >= 0)
+            )
+            own["rows"] = by_line, true.line_rows + tf.cast(by_row.first, tf.int64)
+            own["heaviest"] = by_row, heaviest
+        if given:
+            own["negatives"] = by_negative, classes(given)
+        found = dict(zip(own, replicas.gather(list(own.values())), strict=True))
+        return cls(by_row, by_line, by_negative, **found)
+
+    @property
+    def label_of_rows(self) -> tf.Tensor:
+        return self.labels if self.heaviest is None else self.heaviest
 
 
 class Scored(NamedTuple):
@@ -19,41 +56,65 @@ class Scored(NamedTuple):
     labels: tf.Tensor  # For each line, with a negative in place of one that is no class.
     negatives: tf.Tensor  # `[K]` or `[B, K]`
     level: tf.Tensor  # For each line, the ends of the range of scores that tie with its own.
+    given_scores: Any = None  # For each line of `batch.negatives`; `IMPOSSIBLE` for padding.
+    notes: Any = None  # Those of the labels, and those of the negatives.
+
+    def by_lines(self, lines: parts.TrueClasses) -> tuple[tf.Tensor, ...]:
+        """The arguments of `Head.sampled_loss`, as if each line were a row."""
+        ids = self.negatives if self.negatives.shape.rank == 1 else lines.spread(self.negatives)
+        return self.true_scores, lines.spread(self.negative_scores), self.labels, ids
 
 
 def score(
     batch: Batch,
+    known: Known,
+    negatives: Any,
     scores: parts.Scores,
     shards: Shards,
-    negatives_of: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    notes: parts.RowSource | None = None,
 ) -> Scored:
-    """`negatives_of` takes the global batch's labels, -1 where there is none, and its size."""
+    """The `negatives` are the global batch's. `notes` holds a number to fetch with each class."""
     true, dtype = batch.true.one_by_one(), parts.wide(scores.dtype)
-    by_row, by_line = replicas.layouts(true.num_rows, tf.size(true.ids))
-    (labels,) = by_line.gather(true.ids[:, 0])
-    usable = tf.not_equal(labels, true.ignore_index) & parts.in_range(labels, shards.rows)
-    given = tf.where(usable, labels, tf.constant(-1, tf.int64))
-    negatives = inputs.as_labels(negatives_of(given, by_row.size), "negatives")
+    negatives = inputs.as_labels(negatives, "negatives")
     if negatives.shape.rank not in (1, 2) or negatives.shape[-1] == 0:
         raise ValueError(f"`negatives` must give ids [K] or [B, K], got shape {negatives.shape}.")
     shared = negatives.shape.rank == 1
     if not shared:
-        rows = tf.zeros([by_row.size], tf.bool)
+        rows = tf.zeros([known.by_row.size], tf.bool)
         with tf.control_dependencies(
             [parts.with_shape("negatives", inputs.rows_of(negatives), rows, "a row for each label")]
         ):
             negatives = tf.identity(negatives)
-    # A negative stands in, so that the gradient names no row that it would not name anyway.
-    labels = tf.where(usable, labels, tf.reduce_sum(tf.reshape(negatives, [-1])[:1]))
-    wanted = [(labels, by_line), (negatives, None if shared else by_row)]
-    of_labels, of_negatives = shards.fetch(scores.rows, wanted)
-    by_lines = scores.with_inputs([true.spread(x) for x in scores.inputs])
+
+    def usable(ids: tf.Tensor) -> tf.Tensor:
+        """A negative stands in, so that the gradient names no row that it would not name anyway."""
+        return tf.where(ids >= 0, ids, tf.reduce_sum(tf.reshape(negatives, [-1])[:1]))
+
+    def read(ids: tf.Tensor, padded: bool) -> list[tf.Tensor]:
+        more = [tf.stop_gradient(notes.gather(ids, dtype, padded=padded))] if notes else []
+        return [*scores.rows(ids, padded), *more]
+
+    def of_lines(lines: parts.TrueClasses) -> parts.Scores:
+        return scores.with_inputs([lines.spread(x) for x in scores.inputs])
+
+    labels, given = usable(known.labels), batch.negatives
+    wanted = [(labels, known.by_line), (negatives, None if shared else known.by_row)]
+    wanted += [(usable(known.negatives), known.by_negative)] if given else []
+    found = shards.fetch(read, wanted)
+    noted = [tf.stop_gradient(rows.pop()) for rows in found] if notes else None
+    given_scores = None
+    if given:
+        given_scores = tf.cast(of_lines(given).paired(found[2]), dtype)
+        given_scores = _ranks.hidden(given_scores, ~given.present[:, 0])
+    by_lines = of_lines(true)
     return Scored(
-        tf.cast(by_lines.paired(of_labels), dtype),
-        tf.cast((scores.against if shared else scores.paired)(of_negatives), dtype),
-        by_line.own(labels),
-        negatives if shared else by_row.own(negatives),
-        by_lines.level(of_labels),
+        tf.cast(by_lines.paired(found[0]), dtype),
+        tf.cast((scores.against if shared else scores.paired)(found[1]), dtype),
+        known.by_line.own(labels),
+        negatives if shared else known.by_row.own(negatives),
+        by_lines.level(found[0]),
+        given_scores,
+        noted and noted[:2],
     )
 
 
@@ -64,17 +125,15 @@ def of_usable_rows(true: parts.TrueClasses, num_classes: int, loss: tf.Tensor) -
     return tf.where(true.counted & tf.equal(faults, 0), loss, tf.cast(faults, loss.dtype))
 
 
-def ranked(loss: tf.Tensor, true: parts.TrueClasses, scored: Scored) -> Losses:
+def ranked(loss: tf.Tensor, batch: Batch, scored: Scored, num_classes: int) -> Losses:
     """Ranks each true class among its row's negatives, but for those that are true as well."""
-    lines, negatives = true.one_by_one(), scored.negatives
-    rivals = tf.where(
-        true.hits(negatives), tf.constant(parts.IMPOSSIBLE, loss.dtype), scored.negative_scores
-    )
-    rivals, own = tf.stop_gradient(lines.spread(rivals)), tf.reshape(scored.true_scores, [-1, 1])
-    lower = (negatives if negatives.shape.rank == 1 else lines.spread(negatives)) < lines.ids
-    ahead = (rivals > scored.level[:, 1:]) | (lower & (rivals >= scored.level[:, :1]))
-    unknown = tf.where(tf.math.is_nan(own[:, 0]), own[:, 0], tf.zeros([], own.dtype))
-    rank = tf.reduce_sum(tf.cast(ahead, loss.dtype), 1) + tf.stop_gradient(unknown)
+    lines, negatives = batch.true.one_by_one(), scored.negatives
+    rivals = _ranks.hidden(tf.stop_gradient(scored.negative_scores), batch.true.hits(negatives))
+    own = tf.stop_gradient(tf.reshape(scored.true_scores, [-1, 1]))
     columns = tf.cast(lines.present[:, 0], tf.int64) - 1
-    found = parts.Softmax(-1).losses(tf.concat([tf.stop_gradient(own), rivals], 1), columns)
+    found = parts.Softmax(-1).losses(tf.concat([own, lines.spread(rivals)], 1), columns)
+    rivals = _ranks.without_excluded(rivals, negatives, batch.exclude, num_classes)
+    rank = _ranks.among_some(lines, rivals, negatives, tf.stop_gradient(scored.level))
+    if lines.gains is not None:  # Then the metrics judge the row's labels as one list.
+        rank += lines.places(own[:, 0])
     return Losses(loss, found.plain_loss, rank, lines, draws=negatives.shape[-1])

@@ -23,6 +23,8 @@ class NoiseHead(Head):
 
     bias_initializer = Setting(as_initializer, shapes_weights=True)
 
+    _takes_negatives = True
+
     def __init__(self, num_classes: int, noise: Any, bias_initializer: Any, **kwargs: Any) -> None:
         self.num_classes, self.bias_initializer = num_classes, bias_initializer
         self._noise_name = noise if isinstance(noise, str) else IN_THE_WEIGHTS

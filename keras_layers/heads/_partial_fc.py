@@ -1,14 +1,12 @@
 """Partial FC: margin softmax over a sample of the class centers."""
 
-import dataclasses
 import types
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_layers import _compat, losses, tables
+from keras_layers import _compat, losses
 from keras_layers.heads._adaface import AdaFace
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._head import Head
@@ -59,6 +57,8 @@ class PartialFC(Head):
     sub_centers = Setting(parts.as_int, 1, shapes_weights=True)
     interclass_filter = Setting(optional(parts.as_float), 0, 1)
 
+    _takes_cap = False
+
     def __init__(
         self,
         num_classes: int,
@@ -75,9 +75,11 @@ class PartialFC(Head):
         self.sub_centers, self.interclass_filter = sub_centers, interclass_filter
         super().__init__(num_classes, use_bias=False, sharded=sharded, **kwargs)
 
-    @property
-    def _scale(self) -> float:  # type: ignore[override]
-        return self.scale
+    def _cosine_scale(self) -> float:
+        return 1.0  # The softmax applies `scale`, after the margin.
+
+    def _published(self, scores: tf.Tensor) -> tf.Tensor:
+        return self.scale * scores
 
     @property
     def _vectors(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -91,12 +93,6 @@ class PartialFC(Head):
         elif isinstance(self.margin, losses.Margin) and not self.margin.built:
             dtypes = (self.margin.compute_dtype, "int64", self.margin.compute_dtype)
             self.margin(*(keras.KerasTensor([None], dtype) for dtype in dtypes))
-
-    def _scores(
-        self, inputs: list[tf.Tensor], reader: Callable[..., Any] = tables.source_of
-    ) -> parts.Scores:
-        scores = super()._scores([parts.unit_vectors(x) for x in inputs], reader)
-        return dataclasses.replace(scores, normalize=True)
 
     def _losses_of(self, batch: Batch) -> Losses:
         if batch.sampled and self.sample_rate < 1:

@@ -5,11 +5,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_layers import _compat, replicas, tables
+from keras_layers.heads import _negatives, _ranks, _seeds
+from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._head import Head
 from keras_layers.heads._noise_head import MAX_NEGATIVES, NoiseHead
-from keras_layers.inputs import Setting, passes_arguments_to
-from tf_ops import softmax_cross_entropy
-from tf_ops.parts import as_int, log_expected_count
+from keras_layers.heads._tables import tied_layer
+from keras_layers.inputs import Setting, optional, passes_arguments_to
+from tf_ops import parts, softmax_cross_entropy
+
+
+class _Draws(Setting):
+    def __set__(self, holder: Any, value: Any) -> None:
+        super().__set__(
+            holder, parts.as_int(self.name, value, 0 if holder.in_batch else 1, MAX_NEGATIVES)
+        )
 
 
 @keras.saving.register_keras_serializable("manyclass")
@@ -23,11 +33,15 @@ class SampledSoftmax(NoiseHead):
 
     Args:
         num_classes: The number of classes.
-        num_samples: The negatives of each step, drawn with replacement.
+        num_samples: The negatives of each step, drawn with replacement. With `in_batch` it
+            may be 0.
         noise: A `NoiseDistribution`, or what one takes as `weights`. The default suits classes
             sorted by falling frequency.
         use_bias: Whether each class has a bias.
         bias_initializer: A Keras initializer. By default the bias starts at `log(noise.prob(c))`.
+        in_batch: Whether the other rows' labels, on all replicas, are negatives too. The head then
+            counts the labels that it trains on, for their correction.
+        scale: With a number, a score is `scale * cos + bias`.
         **kwargs: `sharded`, `storage`, `ignore_index`, `seed`, `table_initializer`,
             `embedding_dim` and `tie_to`, as for `Head`, and those of any layer.
 
@@ -35,7 +49,9 @@ class SampledSoftmax(NoiseHead):
     TensorShape([2, 5])
     """
 
-    num_samples = Setting(as_int, 1, MAX_NEGATIVES)
+    in_batch = Setting(parts.as_bool, shapes_weights=True)
+    num_samples = _Draws(parts.as_int)
+    scale = Setting(optional(parts.as_positive))
 
     def __init__(
         self,
@@ -45,10 +61,27 @@ class SampledSoftmax(NoiseHead):
         noise: Any = "log_uniform",
         use_bias: bool = True,
         bias_initializer: Any = None,
+        in_batch: bool = False,
+        scale: float | None = None,
         **kwargs: Any,
     ) -> None:
-        self.num_samples = num_samples
+        self.in_batch = in_batch
+        self.num_samples, self.scale = num_samples, scale
         super().__init__(num_classes, noise, bias_initializer, use_bias=use_bias, **kwargs)
+
+    def _cosine_scale(self) -> float | None:
+        return self.scale
+
+    def _add_state(self) -> None:
+        super()._add_state()
+        if self.in_batch:
+            sharded = self.sharded or getattr(tied_layer(self), "sharded", False)
+            options: Any = {"trainable": False, "name": "label_counts", "sharded": sharded}
+            counts = tables.Table("zeros", [self.num_classes], "float64", **options)
+            self._counts = _compat.track_weight(self, counts)
+            self._seen = self.add_weight(
+                (), "zeros", "float64", trainable=False, autocast=False, name="labels_seen"
+            )
 
     def negatives(self, labels: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         return self.noise.sample([self.num_samples], seed)
@@ -61,7 +94,74 @@ class SampledSoftmax(NoiseHead):
         negatives: tf.Tensor,
     ) -> tf.Tensor:
         own, others = (
-            scores - log_expected_count(self.noise, ids, self.num_samples, scores.dtype)
+            scores - parts.log_expected_count(self.noise, ids, self.num_samples, scores.dtype)
             for scores, ids in ((true_scores, labels), (negative_scores, negatives))
         )
         return softmax_cross_entropy(tf.concat([own[:, None], others], 1), tf.zeros_like(labels))
+
+    def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
+        if not (self.in_batch or batch.negatives):
+            return super()._sampled_losses(batch, seed)
+        known, lines = _negatives.Known.of(batch, self.num_classes), batch.true
+        drawn = self.negatives(known.label_of_rows, seed)
+        if self.in_batch:
+            scored, expected = self._with_the_batch(batch, known, drawn)
+        else:
+            scored = self._scored(batch, known, drawn)
+            expected = [self._expected(ids) for ids in (scored.labels, drawn)]
+        own, others = scored.true_scores - expected[0], scored.negative_scores - expected[1]
+        if given := batch.negatives:
+            others = tf.concat([others, _log_sums(given, scored.given_scores)[:, None]], 1)
+        logits = tf.concat([own[:, None], lines.spread(others)], 1)
+        loss = softmax_cross_entropy(logits, tf.zeros_like(scored.labels))
+        return self._ranked(lines.total(loss), batch, scored)
+
+    def _expected(self, ids: tf.Tensor, more: Any = None) -> tf.Tensor:
+        """The log of how often each class should be among the draws, and `more` often."""
+        if not self.num_samples:
+            return tf.math.log(tf.maximum(more, 1e-30))
+        logs = parts.log_expected_count(self.noise, ids, self.num_samples, self._loss_dtype)
+        return logs if more is None else tf.math.log(tf.exp(logs) + more)
+
+    def _with_the_batch(
+        self, batch: Batch, known: _negatives.Known, drawn: tf.Tensor
+    ) -> tuple[_negatives.Scored, list[tf.Tensor]]:
+        """Scores the draws and all labels, and gives the corrections of labels and of negatives."""
+        usable, dtype = known.labels >= 0, self._loss_dtype
+        size = tf.reduce_sum(tf.cast(usable, tf.float64))
+        seen = parts.local_variable(_compat.stored(self._seen))
+        if batch.training:
+            _seeds.refuse_recomputation("count the labels again")
+            shards, true = tables.shards_of(self._counts), batch.true
+            ones = tf.IndexedSlices(
+                tf.ones_like(usable, tf.float64), shards.within(shards.own, known.labels)
+            )
+            with replicas.after_all(
+                parts.check_labels(true.ids[:, 0], self.num_classes, true.ignore_index)
+            ):
+                tables.step_rows(self._counts, ones, "sgd", rate=-1.0)
+                seen.assign_add(size)
+        labels = tf.where(usable, known.labels, tf.maximum(tf.reduce_max(known.labels), 0))
+        negatives = tf.concat([drawn, labels], 0)
+        scored = self._scored(batch, known, negatives, notes=tables.source_of(self._counts))
+
+        all_rows = tf.cast(tf.range(known.by_row.size), tf.int64)
+        rows = all_rows if known.rows is None else known.rows
+        absent = tf.equal(known.by_row.own(all_rows)[:, None], rows) | ~usable
+        absent = tf.concat([tf.zeros([batch.true.num_rows, tf.size(drawn)], tf.bool), absent], 1)
+        share = tf.cast(tf.maximum(size - 1, 1) / tf.maximum(seen, size + 1e-9), dtype)
+        expected = [
+            self._expected(ids, share * (counts if batch.training else tf.maximum(counts, 1)))
+            for ids, counts in zip((scored.labels, negatives), scored.notes, strict=True)
+        ]
+        return scored._replace(
+            negative_scores=_ranks.hidden(scored.negative_scores, absent)
+        ), expected
+
+
+def _log_sums(lines: parts.TrueClasses, scores: tf.Tensor) -> tf.Tensor:
+    """The logsumexp of each row's scores."""
+    top = tf.math.unsorted_segment_max(tf.stop_gradient(scores), lines.line_rows, lines.num_rows)
+    top = tf.maximum(top, parts.IMPOSSIBLE)
+    sums = lines.collect(tf.exp(scores - lines.spread(top)))
+    return top + tf.math.log(tf.where(sums > 0, sums, tf.ones_like(sums)))

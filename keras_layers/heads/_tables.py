@@ -1,7 +1,7 @@
 """The half of a head that owns its tables, and scores all classes with them."""
 
 import dataclasses
-import functools
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_layers import _compat, serving
-from keras_layers.inputs import Configurable, Setting, as_initializer, optional, rows_of
-from keras_layers.tables import STORAGES, SavedInBlocks, Table, source_of, table_of
+from keras_layers.inputs import (
+    Configurable,
+    Setting,
+    as_initializer,
+    optional,
+    other_classes,
+    rows_of,
+)
+from keras_layers.tables import STORAGES, SavedInBlocks, Table, output_table_of, source_of
 from tf_ops import parts
 
 MOST_WIDTH = 2**24
@@ -44,8 +51,10 @@ class ClassTables(Configurable, SavedInBlocks):
     table_initializer = Setting(as_initializer, shapes_weights=True)
     embedding_dim = Setting(optional(_as_widths), shapes_weights=True)
 
+    ignore_index = Setting(parts.as_int)
+
     _most_inputs = 1
-    _scale = 1.0  # The public scores are this times `_scores`.
+    _takes_cap = True  # That of a tied layer.
     _vectors: tuple[int, ...] = ()  # The table's axes between the class and the width.
 
     def __init__(self, tie_to: Any, **kwargs: Any) -> None:
@@ -123,7 +132,7 @@ class ClassTables(Configurable, SavedInBlocks):
         if not self.built:
             raise AttributeError("This head has no table yet: call it, or pass `embedding_dim`.")
         tied = self._tie.layer
-        return [*([] if tied is None else [table_of(tied)]), *self._tables]
+        return [*([] if tied is None else [output_table_of(tied)]), *self._tables]
 
     @property
     def table(self) -> Table:
@@ -164,33 +173,99 @@ class ClassTables(Configurable, SavedInBlocks):
             tf.reshape(x, [tf.size(rows), w]) for x, w in zip(inputs, widths, strict=True)
         ], rows
 
+    def _cosine_scale(self) -> float | None:
+        """If there is one, a score has this times the cosine in place of the dot product."""
+        return None
+
     def _scores(
         self, inputs: list[tf.Tensor], reader: Callable[..., Any] = source_of
     ) -> parts.Scores:
         """How a class is scored."""
-        bias = None if self.bias is None else reader(self.bias)
+        bias, scale = None if self.bias is None else reader(self.bias), self._cosine_scale()
+        inputs = [scale * parts.unit_vectors(x) if scale else x for x in inputs]
         inputs = [tf.cast(x, self.compute_dtype) for x in inputs]
-        return parts.Scores(inputs, list(map(reader, self.tables)), bias)
+        cap = cap_of(self._tie.layer)
+        link = (lambda z: parts.capped(z, cap)) if cap else None
+        return parts.Scores(inputs, list(map(reader, self.tables)), bias, bool(scale), link)
 
-    def _served(self, embeddings: Any, serve: Callable[..., Any], width: int) -> Any:
-        inputs, rows = self._flat_inputs(embeddings)
-        scores = self._scores(inputs, serving.StockRows.of)
-        scores = dataclasses.replace(scores, best=lambda x: tf.reduce_max(x, -1))
-
-        def unflattened(flat: tf.Tensor) -> tf.Tensor:
-            shaped = tf.reshape(flat, tf.concat([tf.shape(rows), [width]], 0))
-            return tf.ensure_shape(shaped, [*rows.shape, width])
-
-        return tf.nest.map_structure(unflattened, serve(scores, class_weights(self), self._scale))
+    def _published(self, scores: tf.Tensor) -> tf.Tensor:
+        """The scores that users see: a rising function of `_scores`."""
+        return scores
 
     def logits(self, embeddings: Any) -> tf.Tensor:
         """The scores of all classes, `[..., C]`."""
-        return self._served(embeddings, serving.all_scores, self.num_classes)
+        return served(self, embeddings)
 
-    def top_k(self, embeddings: Any, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """The `k` best scores and their int64 ids, each `[..., k]`, in bounded memory."""
-        k = parts.as_int("k", k, 1, self.num_classes)
-        return self._served(embeddings, functools.partial(serving.best_scores, k=k), k)
+    def top_k(
+        self, embeddings: Any, k: Any, *, exclude: Any = None, allowed: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The `k` best scores and their int64 ids, each `[..., k]`, in bounded memory.
+
+        Where too few classes are left, the rest is `-inf` and -1.
+
+        Args:
+            embeddings: `[..., D]`.
+            k: An integer, or a scalar tensor.
+            exclude: Classes to leave out for each row: `[..., E]` with padding, or ragged.
+            allowed: `[C]` booleans, false for a class to leave out for all rows.
+        """
+        if not tf.is_tensor(k) or tf.executing_eagerly():
+            k = parts.as_int("k", k.numpy() if tf.is_tensor(k) else k, 1, self.num_classes)
+        elif not k.dtype.is_integer:
+            raise ValueError(f"`k` must be an integer, got {k.dtype.name}.")
+        else:
+            k = tf.ensure_shape(tf.cast(k, tf.int64), [])
+            message = f"`k` must be in [1, {self.num_classes}], got"
+            k = tf.cast(
+                parts.checked(k, parts.in_range(k - 1, self.num_classes), message, k), tf.int32
+            )
+        return served(self, embeddings, k, exclude, allowed)
+
+
+def as_allowed(allowed: Any, num_classes: int) -> Any:
+    """A variable stays one, so that a graph follows its changes."""
+    allowed = _compat.stored(allowed)
+    allowed = allowed if tf.is_tensor(allowed) else tf.convert_to_tensor(allowed)
+    if allowed.dtype != tf.bool or not allowed.shape.is_compatible_with([num_classes]):
+        raise ValueError(
+            f"`allowed` must be {num_classes} booleans, got {allowed.dtype.name} {allowed.shape}."
+        )
+    return allowed
+
+
+def served(
+    head: ClassTables, embeddings: Any, k: Any = None, exclude: Any = None, allowed: Any = None
+) -> Any:
+    """All scores, or the best `k` with their ids, from stock ops."""
+    (inputs, rows), classes = head._flat_inputs(embeddings), head.num_classes
+    scores = head._scores(inputs, serving.StockRows.of)
+    scores = dataclasses.replace(scores, best=lambda x: tf.reduce_max(x, -1))
+    bans = serving.Bans(
+        None
+        if exclude is None
+        else other_classes("exclude", exclude, rows, classes, head.ignore_index),
+        None if allowed is None else parts.local_variable(as_allowed(allowed, classes)),
+    )
+
+    def unflattened(flat: tf.Tensor) -> tf.Tensor:
+        width = classes if k is None else k
+        shaped = tf.reshape(flat, tf.concat([tf.shape(rows), [width]], 0))
+        return tf.ensure_shape(shaped, [*rows.shape, None if tf.is_tensor(width) else width])
+
+    if k is None:
+        values, ids = serving.all_scores(scores, class_weights(head)), None
+    else:
+        values, ids = serving.best_scores(scores, class_weights(head), k, bans)
+    values = head._published(values)
+    if bans:
+        real = bans.permitted(tf.range(classes, dtype=tf.int64), 0) if ids is None else ids >= 0
+        values = tf.where(real, values, tf.constant(-math.inf, values.dtype))
+    return unflattened(values) if ids is None else (unflattened(values), unflattened(ids))
+
+
+def cap_of(layer: Any) -> float | None:
+    """The soft cap of a `ReversibleEmbedding`."""
+    return getattr(layer, "logit_soft_cap", None)
 
 
 def class_weights(head: ClassTables) -> list[Any]:
@@ -212,6 +287,8 @@ def tie(head: ClassTables, layer: Any) -> None:
                 f"`tie_to` must have `input_dim={head.num_classes}`, a row for each class, "
                 f"got {layer.input_dim}."
             )
+        if cap_of(layer) and not head._takes_cap:
+            raise ValueError(f"`tie_to` has a soft cap, which {type(head).__name__} cannot apply.")
         own = [name for name in ("sharded", "storage") if getattr(head, name)]
         if head._vectors or not all(getattr(layer, name, None) for name in own):
             raise ValueError(

@@ -11,3 +11,10 @@ from keras_layers.inputs._settings import (
     serialized,
     settings_of,
 )
+from keras_layers.inputs._targets import (
+    as_targets,
+    flat_like,
+    other_classes,
+    several_per_row,
+    weighted_labels,
+)

@@ -17,6 +17,8 @@ def as_labels(labels: Any, name: str = "labels") -> Any:
     """Dense or ragged int64 ids. A `tf.SparseTensor` marks its classes, and is left alone."""
     if isinstance(labels, tf.SparseTensor):
         return labels
+    if isinstance(labels, dict):
+        raise ValueError(f"`{name}` must be integers, got a dict of {list(labels)}.")
     if isinstance(labels, tf.RaggedTensor):
         return labels.with_flat_values(as_labels(labels.flat_values, name))
     if not any(map(tf.is_tensor, tf.nest.flatten(labels))):

@@ -3,12 +3,14 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_layers import _compat, replicas
 from keras_layers.inputs import (
     Setting,
     as_labels,
+    as_targets,
     deserialized,
     one_per_row,
     optional,
@@ -121,6 +123,7 @@ class CrossEntropy(_RowLoss):
         ignore_index: A label that costs nothing and counts in no mean.
         label_smoothing: The share of each label that is spread evenly over all classes.
         hardest: If set, only this share of the rows counts: those of the largest weighted loss.
+        axis: That of the classes. Ids lack it, or have it with size 1.
         **kwargs: Keras' `name`, `reduction` and `dtype`.
 
     >>> round(float(CrossEntropy(from_logits=True)([0, -100], tf.zeros([2, 4]))), 4)
@@ -130,6 +133,7 @@ class CrossEntropy(_RowLoss):
     from_logits, soft_label = Setting(as_bool), Setting(as_bool)
     label_smoothing = Setting(as_float, 0, 1)
     hardest = Setting(optional(as_float), 1e-9, 1)
+    axis = Setting(as_int)
 
     def __init__(
         self,
@@ -139,13 +143,31 @@ class CrossEntropy(_RowLoss):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         hardest: float | None = None,
+        axis: int = -1,
         **kwargs: Any,
     ) -> None:
         super().__init__(ignore_index, **kwargs)
         self.from_logits, self.soft_label = from_logits, soft_label
-        self.label_smoothing, self.hardest = label_smoothing, hardest
+        self.label_smoothing, self.hardest, self.axis = label_smoothing, hardest, axis
+
+    def _with_classes_last(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+        rank = len(y_pred.shape) if hasattr(y_pred, "shape") else np.ndim(y_pred)
+        axis = as_int("axis", self.axis, -rank, rank - 1) % rank
+        if axis == rank - 1:
+            return y_true, y_pred
+        order = [*range(axis), *range(axis + 1, rank), axis]
+        y_true = tf.convert_to_tensor(y_true) if self.soft_label else as_labels(y_true)
+        y_true = tf.transpose(y_true, order) if y_true.shape.rank == rank else y_true
+        return y_true, tf.transpose(as_tensor("y_pred", y_pred), order)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if isinstance(y_pred, tf.RaggedTensor) and self.axis != -1:
+            raise ValueError(f"A ragged `y_pred` needs `axis=-1`, got {self.axis}.")
+        return super().__call__(y_true, y_pred, sample_weight)
 
     def _rows(self, y_true: Any, y_pred: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        if self.axis != -1:
+            y_true, y_pred = self._with_classes_last(y_true, y_pred)
         logits = y_pred if self.from_logits else _compat.logits_behind(y_pred)
         scores = as_tensor("y_pred", y_pred if logits is None else logits)
         smoothing = self.label_smoothing
@@ -243,7 +265,7 @@ class HeadLoss(_RowLoss):
         super().__init__(ignore_index, **kwargs)
 
     def _rows(self, y_true: Any, y_pred: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        losses, labels = as_tensor("y_pred", y_pred), as_labels(y_true)
+        losses, labels = as_tensor("y_pred", y_pred), as_targets(y_true)["labels"]
         losses = tf.cast(losses, wide(losses.dtype))
         rows = losses
         if not isinstance(labels, tf.Tensor):

@@ -17,4 +17,4 @@ from keras_layers.replicas._context import (
     shard_sizes,
     spans_workers,
 )
-from keras_layers.replicas._gathers import Layout, gather, layouts, stack
+from keras_layers.replicas._gathers import Layout, gather, global_lines, layouts, stack

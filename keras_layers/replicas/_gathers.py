@@ -20,7 +20,7 @@ from keras_layers.replicas._collectives import (
     with_all_local,
 )
 from keras_layers.replicas._context import count, rank
-from tf_ops.parts import product_of, with_gradient
+from tf_ops.parts import TrueClasses, product_of, with_gradient
 
 _WORD = tf.int64  # Tensors of any type travel together as these.
 
@@ -83,6 +83,13 @@ def gather(parts: Sequence[tuple[Layout, tf.Tensor]], alike: bool = False) -> li
         with_gradient([wholes[i] for i in floats], [parts[i][1] for i in floats], gradients)
     )
     return [next(found) if i in floats else whole for i, whole in enumerate(wholes)]
+
+
+def global_lines(lines: TrueClasses) -> TrueClasses:
+    """The ids and rows of all replicas' lines."""
+    by_row, by_line = layouts(lines.num_rows, tf.size(lines.ids))
+    ids, rows = by_line.gather(lines.ids, lines.line_rows + tf.cast(by_row.first, tf.int64))
+    return TrueClasses(ids, rows, by_row.size, lines.ignore_index, tf.ones([by_row.size], tf.bool))
 
 
 def stack(tensor: tf.Tensor, alike: bool = False) -> tf.Tensor:

@@ -137,7 +137,10 @@ class Directory:
         return None
 
     def _load(self, model: keras.Model, save: Save) -> str:
-        """It reads everything before it changes anything. Returns the fault, if it finds one."""
+        """Returns the fault, if it finds one, and then the model is as it was.
+
+        A new table can be filled again, so it loads at once. Any other is read twice.
+        """
         if fault := _together(model, lambda: save.manifest):
             return fault
         if not model.built and save.manifest["build"]:
@@ -152,13 +155,19 @@ class Directory:
         check_fit(state, shapes, f"'{save.folder}'")
         values = {name: x for name, x in state.items() if isinstance(x, tables.Table)}
 
+        undo = {name: way for name, table in values.items() if (way := tables.way_back(table))}
+        used = {name: table for name, table in values.items() if name not in undo}
+
         def check() -> None:
             values.update({name: save.read(name) for name in shapes.keys() - values.keys()})
-            save.check_tables(state)
+            save.read_tables(used, load=False)
+            save.read_tables({name: state[name] for name in undo}, load=True)
 
         if fault := _together(model, check):
+            for way_back in undo.values():
+                way_back()
             return fault
-        if fault := _together(model, lambda: save.load_tables(state)):
+        if fault := _together(model, lambda: save.read_tables(used, load=True)):
             raise OSError(f"'{save.folder}' changed while it loaded, so restore again: {fault}")
         _compat.load_state(model, values)
         for name, seed in state.items():

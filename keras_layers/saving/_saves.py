@@ -30,11 +30,17 @@ _THREADS = 4  # So that the disk works while a block is gathered and its checksu
 Block = tuple[str, int, int]  # A table's name, and the start and end of some of its rows.
 
 
+def _forget(descriptor: int) -> None:
+    """Beside a table that fills the memory, the system's cache only costs time."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def flush(path: Any) -> None:
     """Waits until a file or a folder is on the disk, which is also when some find it full."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        _forget(descriptor)
     finally:
         os.close(descriptor)
 
@@ -165,12 +171,12 @@ class Save:
             if isinstance(state.get(name), Table) and is_needed(name, start, end)
         ]
 
-    def _visit(self, files: list[Any], use: Callable[[str, Block, int, tf.Tensor], None]) -> None:
-        """Calls `use(*file, rows)` for each. The rows last only until it returns."""
+    def read_tables(self, state: dict[str, Any], load: bool) -> None:
+        """Checks each block that this process needs of these tables, and then may load it."""
         own = threading.local()
 
-        def visit(file: tuple[str, Block, int]) -> None:
-            path, (name, start, end), _ = file
+        def read(file: tuple[str, Block, int]) -> None:
+            path, (name, start, end), fingerprint = file
             (_, *row), dtype = self.manifest["entries"][name]
             size = (end - start) * math.prod(row) * tf.as_dtype(dtype).size
             if len(getattr(own, "buffer", "")) <= size:
@@ -178,24 +184,14 @@ class Save:
             with open(path, "rb") as opened:
                 if opened.readinto(own.buffer[: size + 1]) != size:
                     raise OSError(f"'{Path(path).name}' does not have its {size:,} bytes")
+                if load:
+                    _forget(opened.fileno())
             with tf.device(HOST):
                 data = tf.experimental.dlpack.from_dlpack(own.buffer[:size].__dlpack__())
                 rows = tf.bitcast(tf.reshape(data, [end - start, *row, -1]), dtype)
-            use(*file, rows)
-
-        _in_threads(visit, files)
-
-    def check_tables(self, state: dict[str, Any]) -> None:
-        """It goes backwards, so that the system's cache then holds what is loaded first."""
-
-        def check(path: str, block: Block, fingerprint: int, rows: tf.Tensor) -> None:
             if _fingerprint(rows) != fingerprint:
                 raise OSError(f"the checksum of '{Path(path).name}' does not match")
+            if load:
+                tables.write_rows(state[name], np.arange(start, end), rows)
 
-        self._visit(self._own_files(state)[::-1], check)
-
-    def load_tables(self, state: dict[str, Any]) -> None:
-        def load(path: str, block: Block, fingerprint: int, rows: tf.Tensor) -> None:
-            tables.write_rows(state[block[0]], np.arange(*block[1:]), rows)
-
-        self._visit(self._own_files(state), load)
+        _in_threads(read, self._own_files(state))

@@ -1,3 +1,3 @@
 """Scores and the best classes, from stock ops alone."""
 
-from keras_layers.serving._scores import StockRows, all_scores, best_scores
+from keras_layers.serving._scores import Bans, StockRows, all_scores, best_scores

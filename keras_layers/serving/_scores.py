@@ -7,7 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from keras_layers import _compat, replicas, tables
-from tf_ops.parts import Scores, fold_chunks, local_variable, unit_vectors, wide
+from tf_ops.parts import (
+    Scores,
+    TrueClasses,
+    fold_chunks,
+    in_range,
+    local_variable,
+    unit_vectors,
+    wide,
+)
 
 _LOGIT_CHUNKS = 32  # `all_scores` reads a large table in this many parts.
 _LARGE_TABLE = 2**22
@@ -21,7 +29,8 @@ class StockRows:
 
     @classmethod
     def of(cls, weight: Any) -> "StockRows":
-        return cls(local_variable(_compat.stored(weight)))
+        is_table = isinstance(weight, tables.Table)
+        return cls(local_variable(_compat.stored(weight)) if is_table else tf.identity(weight))
 
     @property
     def shape(self) -> tf.TensorShape:
@@ -32,8 +41,31 @@ class StockRows:
         return tf.cast(unit_vectors(rows) if normalize else rows, dtype)
 
 
-def _as_logits(scores: Scores, ids: tf.Tensor, scale: float) -> tf.Tensor:
-    return scale * tf.cast(scores.against(scores.rows(ids)), wide(scores.dtype))
+@dataclasses.dataclass(frozen=True)
+class Bans:
+    """The classes that are not to be served."""
+
+    exclude: TrueClasses | None = None  # Each row's own, one to a line.
+    allowed: Any = None  # `[C]` booleans, for all rows.
+
+    def __bool__(self) -> bool:
+        return self.exclude is not None or self.allowed is not None
+
+    def permitted(self, ids: tf.Tensor, first: Any) -> tf.Tensor:
+        """`[B, n]`, or `[n]` for all rows. The `ids` that matter count up from `first`."""
+        found = tf.ones_like(ids, tf.bool) if self.allowed is None else tf.gather(self.allowed, ids)
+        if (lines := self.exclude) is None:
+            return found
+        columns = lines.ids[:, 0] - first
+        inside = lines.present[:, 0] & in_range(columns, tf.cast(tf.size(ids), tf.int64))
+        places = tf.stack([lines.line_rows, tf.where(inside, columns, tf.zeros_like(columns))], 1)
+        shape = [lines.num_rows, tf.size(ids)]
+        marks = tf.scatter_nd(tf.cast(places, tf.int32), tf.cast(inside, tf.float32), shape)
+        return found & tf.equal(marks, 0)
+
+
+def _as_logits(scores: Scores, ids: tf.Tensor) -> tf.Tensor:
+    return tf.cast(scores.against(scores.rows(ids)), wide(scores.dtype))
 
 
 def _side_by_side(shards: tables.Shards, local: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -69,48 +101,58 @@ def _over_shards(
     return [batch.own(tf.transpose(whole)) for whole in columns]
 
 
-def all_scores(scores: Scores, weights: list[Any], scale: float) -> tf.Tensor:
+def all_scores(scores: Scores, weights: list[Any]) -> tf.Tensor:
     def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
         size = max(-(-count // _LOGIT_CHUNKS), _LARGE_TABLE // weights[0].shape[-1], 1)
         bounds = [(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
-        return [tf.concat([_as_logits(scores, tf.range(*b), scale) for b in bounds], 1)]
+        return [tf.concat([_as_logits(scores, tf.range(*b, dtype=tf.int64)) for b in bounds], 1)]
 
     return _over_shards(scores, weights, of_part)[0]
 
 
-def _top(values: tf.Tensor, real: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The best `k` and their places. NaN leads, so that it shows; -inf still beats padding."""
+def _top(values: tf.Tensor, real: tf.Tensor, k: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The best `k`, their places, and which are real. NaN leads, so that it shows."""
     limit = tf.constant(values.dtype.max, values.dtype)  # Infinity would alarm checks of numerics.
     keys = tf.where(
         tf.equal(values, values), tf.clip_by_value(values, -limit / 2, limit / 2), limit
     )
-    places = tf.math.top_k(tf.where(real, keys, -limit), k).indices
-    return tf.gather(values, places, batch_dims=1), places
+    keys, places = tf.math.top_k(tf.where(real, keys, -limit), k)
+    return tf.gather(values, places, batch_dims=1), places, keys > -limit
 
 
 def best_scores(
-    scores: Scores, weights: list[Any], scale: float, k: int
+    scores: Scores, weights: list[Any], k: Any, bans: Bans
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `k` best scores of each row and their ids. Of equal scores the lower id comes first."""
+    """The `k` best scores of each row and their ids, with the id -1 where none is left.
+
+    Of equal scores the lower id comes first.
+    """
+    split, none = tables.is_sharded(weights[0]), tf.constant(-1, tf.int64)
+    if split and replicas.count() > 1 and bans.exclude is not None:
+        bans = dataclasses.replace(bans, exclude=replicas.global_lines(bans.exclude))
 
     def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
         def merge(best: list[tf.Tensor], start: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
-            inside = start + tf.range(tf.size(ids, tf.int64)) < count
-            filled = tf.range(k, dtype=tf.int64) < start
-            candidates = tf.concat([best[0], _as_logits(scores, ids, scale)], 1)
-            values, places = _top(candidates, tf.concat([filled, inside], 0), k)
+            real = start + tf.cast(tf.range(tf.size(ids)), tf.int64) < count
+            logits = _as_logits(scores, ids)
+            if bans:
+                real = tf.broadcast_to(
+                    real & bans.permitted(first + ids, first + start), tf.shape(logits)
+                )
+            filled = best[1] >= 0 if bans else tf.cast(tf.range(k), tf.int64) < start
+            values, places, real = _top(
+                tf.concat([best[0], logits], 1), tf.concat([filled, real], -1), k
+            )
             kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
-            return [
-                values,
-                tf.where(places < k, kept, first + start + tf.cast(places - k, "int64")),
-            ]
+            found = tf.where(places < k, kept, first + start + tf.cast(places - k, tf.int64))
+            return [values, tf.where(real, found, none)]
 
         shape = [tf.shape(scores.inputs[0])[0], k]
-        unfilled = [tf.zeros(shape, wide(scores.dtype)), tf.fill(shape, tf.constant(-1, tf.int64))]
+        unfilled = [tf.zeros(shape, wide(scores.dtype)), tf.fill(shape, none)]
         return fold_chunks(scores, count, merge, unfilled)
 
     values, ids = _over_shards(scores, weights, of_part)
-    if tables.is_sharded(weights[0]):
-        values, places = _top(values, ids >= 0, k)
+    if split:
+        values, places, _ = _top(values, ids >= 0, k)
         ids = tf.gather(ids, places, batch_dims=1)
     return values, ids

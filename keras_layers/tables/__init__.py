@@ -4,6 +4,7 @@ from keras_layers.tables._embedding import Embedding
 from keras_layers.tables._shards import Shards
 from keras_layers.tables._stock_layers import (
     embedding_layers,
+    output_table_of,
     read_by_rows,
     saved_in_blocks,
     table_of,
@@ -22,6 +23,7 @@ from keras_layers.tables._table import (
     shards_of,
     source_of,
     stored_type,
+    way_back,
     write_rows,
 )
 from keras_layers.tables._updates import (

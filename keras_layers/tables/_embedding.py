@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_layers import _compat
-from keras_layers.inputs import Setting, optional, passes_arguments_to, settings_of
+from keras_layers.inputs import Setting, flat_like, optional, passes_arguments_to, settings_of
 from keras_layers.tables._stores import SavedInBlocks
 from keras_layers.tables._table import STORAGES, Table, rows_as, source_of
 from keras_layers.tables._updates import warn_of_whole_tables
@@ -109,7 +109,7 @@ class Embedding(SavedInBlocks, keras.layers.Embedding):
             return self._pooled(inputs, weights) if self.combiner else self._rows(inputs)
         values, splits = inputs.flat_values, inputs.nested_row_splits
         if weights is not None:
-            weights = _flat_like(weights, inputs)
+            weights = flat_like("weights", weights, inputs)
         if not self.combiner or values.shape.rank > 1:
             return inputs.with_flat_values(self.call(values, weights))
         sums = self._pooled(values, weights, splits[-1])
@@ -177,13 +177,3 @@ class Embedding(SavedInBlocks, keras.layers.Embedding):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **settings_of(self)}
-
-
-def _flat_like(weights: Any, ids: tf.RaggedTensor) -> tf.Tensor:
-    if not isinstance(weights, tf.RaggedTensor) or weights.ragged_rank != ids.ragged_rank:
-        raise ValueError(f"`weights` must be ragged like the ids, got {type(weights).__name__}.")
-    flat, message = weights.flat_values, "`weights` must have one number for each id"
-    for ours, theirs in zip(weights.nested_row_splits, ids.nested_row_splits, strict=True):
-        ours = parts.with_shape("weights", tf.cast(ours, theirs.dtype), theirs, "the ids' rows")
-        flat = parts.checked(flat, tf.equal(ours, theirs), message)
-    return flat

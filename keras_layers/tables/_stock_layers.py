@@ -13,6 +13,7 @@ from keras_layers import _compat
 from keras_layers.tables._embedding import as_ids, has_plain_table
 from keras_layers.tables._stores import InBlocks
 from keras_layers.tables._table import Table, adopted, rows_as
+from keras_layers.tables._transposed import Transposed
 
 
 def embedding_layers(backbone: keras.Layer) -> list[keras.layers.Embedding]:
@@ -26,14 +27,27 @@ def table_of(layer: keras.layers.Embedding) -> Table:
     return adopted(layer.embeddings)
 
 
+def output_table_of(layer: keras.layers.Embedding) -> Any:
+    """What a head that is tied to the layer scores with."""
+    table = table_of(layer)
+    return table if getattr(layer, "tie_weights", True) else Transposed(layer.reverse_embeddings)
+
+
+def _looks_up_plainly(layer: keras.layers.Embedding) -> bool:
+    reversible = type(layer).call is keras.layers.ReversibleEmbedding.call and not layer.mask_zero
+    return (reversible or type(layer).call is keras.layers.Embedding.call) and has_plain_table(
+        layer
+    )
+
+
 @dataclasses.dataclass
 class _CallByRows:
     layer: keras.layers.Embedding
     users: int = 0  # The replicas' steps overlap.
 
-    def __call__(self, inputs: Any) -> Any:
-        if not isinstance(inputs, tf.Tensor):
-            return type(self.layer).call(self.layer, inputs)
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        if options.get("reverse") or not isinstance(inputs, tf.Tensor):
+            return type(self.layer).call(self.layer, inputs, **options)
         ids = as_ids(inputs, self.layer.input_dim)
         return rows_as(table_of(self.layer), ids, tf.as_dtype(self.layer.compute_dtype))
 
@@ -44,7 +58,7 @@ def read_by_rows(backbone: keras.Layer) -> Iterator[None]:
     calls = [
         vars(layer).setdefault("call", _CallByRows(layer))
         for layer in embedding_layers(backbone)
-        if type(layer).call is keras.layers.Embedding.call and has_plain_table(layer)
+        if _looks_up_plainly(layer)
     ]
     calls = [call for call in calls if isinstance(call, _CallByRows)]
     for call in calls:
@@ -65,7 +79,7 @@ def saved_in_blocks(model: keras.Layer) -> Iterator[None]:
     layers = [
         layer
         for layer in embedding_layers(model)
-        if type(layer) is keras.layers.Embedding and layer.built and has_plain_table(layer)
+        if type(layer).__module__.startswith("keras.") and layer.built and has_plain_table(layer)
     ]
     for layer in layers:
         table_of(layer)

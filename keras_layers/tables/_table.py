@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_layers import _compat, replicas
 from keras_layers.inputs import as_labels, optional
-from keras_layers.tables._initializers import constant_of, distribution_of
+from keras_layers.tables._initializers import Distribution, constant_of, distribution_of
 from keras_layers.tables._shards import Shards
 from tf_ops import parts
 
@@ -46,6 +46,7 @@ class Table(_compat.Weight):
 
     storage: str | None = None
     rounding_seed = 0
+    _start: Any = None  # The seed and the distribution that gave its values, until they change.
 
     def __init__(
         self,
@@ -101,7 +102,10 @@ class Table(_compat.Weight):
 
     def _fill(self, initializer: Any) -> None:
         """The values do not depend on the number of shards."""
-        if constant_of(initializer) is not None:
+        if (constant := constant_of(initializer)) is not None:
+            self._start = (
+                (0, Distribution((constant, 0, 1), False)) if self.dtype == "float32" else None
+            )
             return
         distribution = distribution_of(initializer, self.shape)
         if distribution is None or math.prod(self.shape) <= BLOCK_ELEMENTS:
@@ -109,10 +113,14 @@ class Table(_compat.Weight):
                 values = initializer(tuple(self.shape), dtype=self.dtype)
             self._assign_blocks(self._agreed(values))
             return
-        seed = int(self._agreed(np.int64(initializer.seed)))
+        self._start = int(self._agreed(np.int64(initializer.seed))), distribution
+        self._refill(*self._start)
+
+    def _refill(self, seed: int, distribution: Distribution) -> None:
         for shard, copy in self._copies:
             with tf.device(copy.device):
                 parts.fill_rows(copy, [seed, 0, self._shards.span(shard)[0]], *distribution)
+        self._start = seed, distribution
 
     def _agreed(self, value: Any) -> Any:
         """The first worker's value, which a new variable takes on every worker."""
@@ -186,6 +194,7 @@ class Table(_compat.Weight):
         """Replaces all `C` rows."""
         if value is self:
             return value
+        note_change(self)
         if not tf.executing_eagerly() or (tf.is_tensor(value) and not isinstance(value, Table)):
             if self.shards == 1:
                 return super().assign(value)
@@ -221,9 +230,11 @@ class Table(_compat.Weight):
         return f"<Table path={self.path}, shape={self.shape}, shards={self.shards}>"
 
     def _before_stock_optimizer(self) -> None:
+        note_change(self)
         refuse_stock_optimizer(self)
 
     def _before_tensorflow_checkpoint(self) -> None:
+        note_change(self)
         if self.shards > 1:
             raise ValueError(
                 f"'{self.path}' is sharded, and TensorFlow's formats would keep one shard only. "
@@ -259,6 +270,16 @@ def source_of(table: Table, copy: tf.Variable | None = None) -> parts.RowSource:
     source = parts.RowSource.of(_compat.stored(table) if copy is None else copy)
     source = dataclasses.replace(source, frozen=not table.trainable)
     return source.as_float32() if table.storage else source
+
+
+def note_change(variable: Any) -> None:
+    if isinstance(variable, Table):
+        variable._start = None
+
+
+def way_back(table: Table) -> Callable[[], None] | None:
+    """A function that gives it its present values again, if it is still as it was made."""
+    return table._start and functools.partial(table._refill, *table._start)
 
 
 def stored_type(table: Table) -> tf.DType:
@@ -320,6 +341,7 @@ def read_block(table: Table, start: int, end: int, dtype: tf.DType) -> tf.Tensor
 
 def write_rows(table: Table, ids: np.ndarray, values: Any) -> None:
     """Replaces those of these distinct rows that this process holds."""
+    note_change(table)
     for shard, copy in table._copies:
         first, rows = table._shards.span(shard)
         held = (ids >= first) & (ids < first + rows)

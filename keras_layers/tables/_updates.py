@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_layers import _compat, replicas
-from keras_layers.tables._table import Table, shards_of
+from keras_layers.tables._table import Table, note_change, shards_of
 from tf_ops.parts import as_int64, update_rows
 
 _checked: weakref.WeakSet = weakref.WeakSet()  # Loss trackers, of which each `compile` makes one.
@@ -57,6 +57,8 @@ def step_rows(
     if getattr(variable, "storage", None) and turn:
         first, _ = shards_of(variable).span(shards_of(variable).own)
         settings["key"] = tf.stack(list(map(as_int64, (variable.rounding_seed, turn(), first))))
+    for changed in (variable, *slots):
+        note_change(changed)
     stored, *slots = map(_compat.stored, (variable, *slots))
     update_rows(stored, as_rows(gradient, variable), rule, slots, **settings)
 

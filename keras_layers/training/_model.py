@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_layers import _compat, heads, optimizers, replicas, saving, tables
 from keras_layers.training import _input_specs, _metrics, _steps
-from tf_ops.parts import as_choice, as_int
+from tf_ops.parts import as_bool, as_choice, as_int
 
 
 @dataclasses.dataclass
@@ -121,7 +121,8 @@ class EmbeddingModel(keras.Model):
             optimizer: Any Keras optimizer. SGD, Adam, AdamW and Adagrad update the tables of the
                 head and of `Embedding` layers by rows; others cost the whole table, and warn.
             head_optimizer: An optimizer for the head's tables and bias alone.
-            metrics: Of `"accuracy"` (the default), `"perplexity"` and `"recall@K"`.
+            metrics: Of `"accuracy"` (the default), `"perplexity"`, `"recall@K"`, `"ndcg@K"` and
+                `"mrr@K"`.
             evaluation: `"exact"` to evaluate over all classes, or `"sampled"` as in training.
             **kwargs: Keras' own, such as `jit_compile` and `weighted_metrics`, but for `loss`.
         """
@@ -137,7 +138,9 @@ class EmbeddingModel(keras.Model):
         scales, head = half and kwargs.get("auto_scale_loss", True), self.head
 
         def is_the_heads(variable: Any) -> bool:
-            return any(variable is own for own in heads.class_weights(head))
+            return any(
+                variable is getattr(own, "variable", own) for own in heads.class_weights(head)
+            )
 
         with _compat.scope_of_model(self):
             head_metrics = _metrics.head_metrics(metrics, weighted)
@@ -177,8 +180,14 @@ class EmbeddingModel(keras.Model):
                 tables.embedding_layers(self.backbone), y_pred, self.head.ignore_index
             )
         sampled = training or self.evaluation == "sampled"
-        found = heads.losses_for_mean(self.head, y_pred, y, sample_weight, mask, sampled, training)
-        loss, rows = _metrics.mean_loss(found, [] if step is None else state.metrics)
+        metrics = [] if step is None else state.metrics
+        options: Any = {
+            "sampled": sampled,
+            "training": training,
+            "depth": _metrics.depth_of(metrics),
+        }
+        found = heads.losses_for_mean(self.head, y_pred, y, sample_weight, mask, **options)
+        loss, rows = _metrics.mean_loss(found, metrics)
         if step is not None:
             step.rows = rows
             if found.draws and not state.checked_sample:
@@ -270,14 +279,26 @@ class EmbeddingModel(keras.Model):
             raise ValueError("This model is not built yet: call it or fit it first.")
         return _input_specs.symbolic(self._state.inputs)
 
-    def scorer(self, k: int | None = None) -> keras.Model:
+    def scorer(
+        self, k: int | None = None, *, exclude: bool = False, allowed: Any = None
+    ) -> keras.Model:
         """A model of stock ops that gives all scores, or the best `k` as `(scores, ids)`.
 
         It shares this model's weights, but for sharded tables, of which it holds copies.
+
+        Args:
+            k: How many classes to give.
+            exclude: Whether it takes `(inputs, excluded_ids)`, with int64 ids `[..., E]`.
+            allowed: `[C]` booleans, as an array, or as a variable whose changes it follows.
         """
         inputs = self._symbolic_inputs()
         backbone, head = saving.unsharded(self.backbone, self.head)
-        scores = heads.Scorer(head, k)(backbone(inputs))
+        embeddings, options = backbone(inputs), {}
+        if as_bool("exclude", exclude):
+            shape = [*keras.tree.flatten(embeddings)[0].shape[1:-1], None]
+            options["exclude"] = keras.Input(shape, dtype="int64", name="excluded_ids")
+            inputs = (inputs, options["exclude"])
+        scores = heads.Scorer(head, k, allowed)(embeddings, **options)
         return keras.Model(inputs, scores, name=f"{self.name}_scorer")
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:

@@ -64,6 +64,7 @@ def after_checking_labels(backbone: keras.Layer, head: Any, labels: Any) -> Any:
 
     A mask may excuse any label, so where the backbone could make one, only the head can check.
     """
+    labels = labels.get("labels") if isinstance(labels, dict) else labels
     layers = _compat.layers_of(backbone)
     has_state = len(backbone.variables) > len(backbone.trainable_variables)
     checks = has_state and parts.host_sees_values() and not any(map(_may_mask, layers))

@@ -117,6 +117,12 @@ MODELS = {
         lambda _: NCE(CLASSES, 3, noise="log_uniform", storage="bfloat16"),
         optimizers.LossScaleOptimizer(LazySGD(0.1, 0.9)),
     ),
+    "format_2/in_batch": lambda: embedding_model(
+        lambda _: SampledSoftmax(CLASSES, 2, in_batch=True, scale=2), LazySGD(0.1)
+    ),
+    "format_2/cap": lambda: embedding_model(
+        lambda _: LinearSoftmax(CLASSES, scale=2, soft_cap=1, z_loss=0.1), LazySGD(0.1)
+    ),
     "format_2/bias": lambda: embedding_model(
         lambda _: NCE(CLASSES, 3, bias_initializer="ones", sharded=True), LazyAdagrad(0.1)
     ),

@@ -9,7 +9,7 @@ import replica_support
 from compatibility import record
 
 import keras_layers
-from keras_layers import Head
+from keras_layers import Head, _compat
 
 
 @pytest.mark.filterwarnings("ignore:recall@3 will rank")
@@ -23,7 +23,7 @@ def test_a_saved_model_loads_and_resumes(name):
         model.train_on_batch(record.X, record.Y)
         keras_layers.Checkpoint(record.SAVED / name).restore(model)
         replica_support.assert_close(replica_support.state(model), saved, 0)
-    assert int(getattr(model.optimizer, "inner_optimizer", model.optimizer).variables[0]) == 3
+    assert int(_compat.unscaled(model.optimizer).variables[0]) == 3
     found, recorded = record.behaviour(model), json.loads(path.with_suffix(".json").read_text())
     for part in ("evaluation", "training"):
         assert found[part] == pytest.approx(recorded[part], rel=1e-4, abs=1e-5)

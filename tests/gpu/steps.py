@@ -57,6 +57,7 @@ class Case:
     labels: str = "int64"
     label_shape: tuple = ()
     weighted: bool = False
+    targets: tuple = ()  # The keys beside "labels".
     dense: bool = False  # Whether a head's loss or its optimizer has to visit every row.
 
 
@@ -221,6 +222,10 @@ def two_optimizers():
     return {"head_optimizer": adagrad(), "weighted_metrics": ["accuracy"]}
 
 
+def ranking():
+    return {"metrics": ["ndcg@3", "mrr@3"]}
+
+
 def sampled_evaluation():
     return {"evaluation": "sampled"}
 
@@ -228,6 +233,8 @@ def sampled_evaluation():
 ADAFACE = {"margin": "adaface", "sub_centers": 2, "interclass_filter": 0.4}
 SHARED = {"shared_negatives": True, "remove_accidental_hits": True, "activation": "exp"}
 SEQUENCE = {"label_shape": (LENGTH,)}
+MIXED = {"label_shape": (2,), "targets": ("label_weights", "exclude")}
+TARGETS = {**MIXED, "targets": (*MIXED["targets"], "negatives")}
 SOFT = {"labels": "float32", "label_shape": (CLASSES,)}
 
 CASES = {
@@ -263,6 +270,13 @@ CASES = {
         head(LinearSoftmax, label_smoothing=0.1), adam, weighted=True, dense=True
     ),
     "linear_softmax_tied_bf16": Case(head(LinearSoftmax, tied=True), momentum, BF16, dense=True),
+    "in_batch_targets_bf16": Case(
+        head(SampledSoftmax, 7, in_batch=True, scale=4.0, compile=ranking), sgd, BF16, **TARGETS
+    ),
+    "capped_targets": Case(
+        head(LinearSoftmax, soft_cap=9.0, compile=ranking), sgd, dense=True, **MIXED
+    ),
+    "replicas_sharded_targets": Case(head(PartialFC, sharded=True), sgd, replicas=2, **MIXED),
     "head_loss_f16": Case(head_loss(NCE, 5, use_bias=False), row_wise, F16, weighted=True),
     "head_loss": Case(head_loss(SampledSoftmax, 7), amsgrad),
     "sampler": Case(sampler(4 * BATCH), sgd),
@@ -346,6 +360,9 @@ def batch_spec(case, model, rows):
         y = tf.SparseTensorSpec([rows, CLASSES])
     else:
         y = tf.TensorSpec([rows, *case.label_shape], case.labels)
+    if case.targets:
+        types = {key: "float32" if key == "label_weights" else "int64" for key in case.targets}
+        y = {"labels": y, **{key: tf.TensorSpec([rows, 2], own) for key, own in types.items()}}
     return (x if len(x) > 1 else x[0], y, *[tf.TensorSpec([rows])] * case.weighted)
 
 

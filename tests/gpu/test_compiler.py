@@ -19,6 +19,7 @@ NAMES = [
     "nce_shared_bf16",
     "sampled_softmax_tied_sequence_bf16",
     "linear_softmax",
+    "in_batch_targets_bf16",
     "head_loss_f16",
     "sampler",
     "cross_entropy_hardest",

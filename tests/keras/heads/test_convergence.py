@@ -38,6 +38,25 @@ def test_sampled_softmax_learns_the_true_probability_at_any_number_of_draws(draw
     assert float(tf.nn.softmax(model.head.logits([1.0]))[0]) == pytest.approx(0.6, abs=0.02)
 
 
+@pytest.mark.parametrize("draws", [0, 16])
+def test_in_batch_negatives_learn_the_true_probabilities_from_skewed_labels(draws):
+    """Two kinds of input, which disagree on the commonest classes."""
+    rng, probs = np.random.default_rng(0), np.tile(1 / np.arange(1.0, 41) ** 1.5, (2, 1))
+    probs[1, :4] = probs[1, 3::-1].copy()
+    probs /= probs.sum(1, keepdims=True)
+    kinds = (rng.random(256 * 200) < 0.2).astype(int)
+    labels = np.sum(rng.random((len(kinds), 1)) > probs.cumsum(1)[kinds, :-1], 1)
+    head = SampledSoftmax(40, draws, noise="uniform", in_batch=True, seed=0)
+    model, x = EmbeddingModel(keras.layers.Identity(), head), np.eye(2, dtype="float32")
+    trained(model, x[kinds], labels, 1000, 3.0, keras.optimizers.SGD, metrics=[])
+    np.testing.assert_allclose(tf.nn.softmax(head.logits(x)), probs, atol=0.015)
+
+
+def test_with_no_draws_it_needs_the_batch():
+    with pytest.raises(ValueError, match="`num_samples` must be in"):
+        SampledSoftmax(40, 0)
+
+
 @pytest.mark.parametrize("shared", [False, True], ids=["defaults", "shared draws from counts"])
 def test_nce_beats_popularity_on_a_skewed_catalogue(shared):
     """Half of the labels are popular anywhere, and half are so in their own group."""

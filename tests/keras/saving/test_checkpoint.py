@@ -155,15 +155,21 @@ def test_a_damaged_save_never_pushes_out_a_sound_one(run, saves):
 
 
 @pytest.mark.filterwarnings("ignore:Passing over")
-def test_with_no_sound_save_it_stops_and_changes_nothing(saves, tmp_path):
+@pytest.mark.parametrize("use", ["none", "assigned", "trained"])
+def test_with_no_sound_save_it_stops_and_changes_nothing(saves, tmp_path, use):
     model = new_model()
     model(X)
-    before = model.get_weights()
+    model.optimizer.build(model.trainable_variables)
+    if use == "assigned":
+        model.head.table.assign_rows([0], np.ones((1, WIDTH)))
+    elif use == "trained":
+        fit(model, epochs=1)
+    before = replica_support.state(model)
     for folder in saves.iterdir():
         flip_a_byte(sorted(folder.iterdir())[-2])
     with pytest.raises(OSError, match="No save in .* is sound.*[Cc]hecksum"):
         fit(model, Checkpoint(saves))
-    assert_same_bits(model.get_weights(), before)
+    assert_state(model, before)
     with pytest.raises(FileNotFoundError, match="no complete save"):
         Checkpoint(tmp_path / "absent").restore(model)
 

@@ -1,0 +1,89 @@
+"""Holding out each user's last item, judging recommendations, and two simple recommenders."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from interactions import Lists
+from options import InputError
+from scipy import sparse
+
+PADDING = 0
+
+
+class Split(NamedTuple):
+    names: list[str]  # Of the items, by their ids. The first is that of padding.
+    histories: tf.RaggedTensor  # Each user's ids for training, the newest first.
+    held_out: list[str | None]  # None for a user with one item.
+    users: list[str]
+    timed: bool
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.histories.values, minlength=len(self.names))
+
+    def tests(self) -> tuple[np.ndarray, np.ndarray]:
+        """The users with a held-out item, and its id: that of padding if training never saw it."""
+        ids = {name: index for index, name in enumerate(self.names)}
+        users = np.flatnonzero([item is not None for item in self.held_out])
+        return users, np.array([ids.get(self.held_out[user], PADDING) for user in users])
+
+    def lists(self) -> Lists:
+        """What is left for training, from which to hold out another item for validation."""
+        rows = ([self.names[i] for i in row[::-1]] for row in self.histories.to_list())
+        return Lists(dict(zip(self.users, rows, strict=True)), self.timed)
+
+
+def hold_out(lists: Lists, seed: int) -> Split:
+    """The last item, or a random one if there are no times."""
+    rng, histories, held_out = np.random.default_rng(seed), [], []
+    for items in lists.items.values():
+        items = items[::-1] if lists.timed else [items[i] for i in rng.permutation(len(items))]
+        held_out.append(items[0] if len(items) > 1 else None)
+        histories.append(items[len(items) > 1 :])
+    if not any(len(items) > 1 for items in histories):
+        raise InputError(
+            f"None of the {len(histories)} users has three items, so nothing is left to learn from."
+        )
+    names = ["", *sorted({item for items in histories for item in items})]
+    ids = {name: index for index, name in enumerate(names)}
+    flat = np.fromiter((ids[item] for items in histories for item in items), np.int64)
+    ragged = tf.RaggedTensor.from_row_lengths(flat, list(map(len, histories)))
+    return Split(names, ragged, held_out, list(lists.items), lists.timed)
+
+
+def judge(recommended: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    """Of ids `[users, k]`. A target that training never saw is a miss."""
+    k = recommended.shape[1]
+    ranks = np.nonzero((recommended == targets[:, None]) & (targets[:, None] != PADDING))[1]
+    worth = {"recall": ranks < k, "ndcg": 1 / np.log2(ranks + 2), "mrr": 1 / (ranks + 1)}
+    return {f"{name}@{k}": values.sum() / len(targets) for name, values in worth.items()}
+
+
+def usage(split: Split) -> sparse.csr_array:
+    """`[users, items]`, with a 1 for each item of a history."""
+    ids, starts = split.histories.values.numpy(), split.histories.row_splits.numpy()
+    shape = len(split.users), len(split.names)
+    return sparse.csr_array((np.ones(len(ids), np.float32), ids.copy(), starts), shape)
+
+
+def by_counts(
+    split: Split, users: np.ndarray, k: int, related: bool, damping: float = 1
+) -> np.ndarray:
+    """The most popular unseen items; or those most often `related` to a user's own.
+
+    The count of each pair is divided by that of the user's own item, raised to `damping`.
+    """
+    seen, counts, found = usage(split), np.maximum(split.counts, 1), []
+    popularity = np.float32(1e-6 * counts / counts.max())  # It settles ties, too.
+    weights, rows = np.float32(counts) ** -damping, max(1, 2**24 // len(counts))
+    together = (seen.T @ seen).tocsr() if related else None
+    for start in range(0, len(users), rows):
+        own = seen[users[start : start + rows]]
+        scores = np.tile(popularity, (own.shape[0], 1))
+        if related:
+            scores += ((own * weights).tocsr() @ together).toarray()
+        scores[own.nonzero()] = scores[:, PADDING] = -1
+        values, ids = tf.math.top_k(scores, k)
+        found.append(np.where(values >= 0, ids, -1))
+    return np.concatenate(found)

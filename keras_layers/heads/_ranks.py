@@ -1,0 +1,46 @@
+"""The ranks of labels, where a row has several or some classes cannot outrank them."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from keras_layers import serving
+from keras_layers.heads._batch import Batch
+from tf_ops import parts
+
+
+def among_all(batch: Batch, scores: parts.Scores, weights: list[Any]) -> tf.Tensor:
+    """Each line's place in its row's top classes; `batch.depth` if it is not among those."""
+    lines, link = batch.true.one_by_one(), scores.link or tf.identity
+    scores = dataclasses.replace(scores, link=lambda z: tf.stop_gradient(link(z)))
+    k = min(batch.depth, weights[0].shape[0])
+    values, best = serving.best_scores(scores, weights, k, serving.Bans(batch.exclude))
+    found = tf.equal(lines.spread(best), lines.ids) & ~tf.math.is_nan(lines.spread(values))
+    places = tf.cast(tf.range(k), values.dtype)
+    return tf.reduce_min(tf.where(found, places, tf.constant(batch.depth, values.dtype)), 1)
+
+
+def among_some(
+    lines: parts.TrueClasses, rivals: tf.Tensor, ids: tf.Tensor, level: tf.Tensor
+) -> tf.Tensor:
+    """How many of its row's scores `[B, K]`, of classes `[K]` or `[B, K]`, precede each line."""
+    rivals = lines.spread(tf.stop_gradient(rivals))
+    ids = ids if ids.shape.rank == 1 else lines.spread(ids)
+    ahead = (rivals > level[:, 1:]) | ((ids < lines.ids) & (rivals >= level[:, :1]))
+    count = tf.reduce_sum(tf.cast(ahead & tf.not_equal(ids, lines.ids), level.dtype), 1)
+    return tf.where(tf.math.is_nan(level[:, 0]), level[:, 0], count)
+
+
+def hidden(scores: tf.Tensor, where: tf.Tensor) -> tf.Tensor:
+    return tf.where(where, tf.constant(parts.IMPOSSIBLE, scores.dtype), scores)
+
+
+def without_excluded(
+    scores: tf.Tensor, ids: tf.Tensor, exclude: parts.TrueClasses | None, num_classes: int
+) -> tf.Tensor:
+    """The scores `[B, K]` of the classes `[K]` or `[B, K]`, with those of excluded ones hidden."""
+    if exclude is None:
+        return scores
+    rows = tf.cast(tf.range(exclude.num_rows), tf.int64)[:, None]
+    return hidden(scores, exclude.contains(rows, ids, num_classes))

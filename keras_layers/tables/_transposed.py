@@ -1,0 +1,37 @@
+"""The output table of a `ReversibleEmbedding` that has one apart, which Keras stores `[D, C]`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_layers import _compat
+from keras_layers.tables._shards import Shards
+from tf_ops import parts
+
+
+class Transposed:
+    """Reads as a `Table` `[C, D]` does, but each read costs the whole of it."""
+
+    shards, storage = 1, None
+
+    def __init__(self, variable: keras.Variable) -> None:
+        self.variable, self.shape, self.dtype = variable, variable.shape[::-1], variable.dtype
+        self.trainable = variable.trainable
+        self._shards = Shards(variable.path, self.shape[0], 1, tf.distribute.get_strategy())
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        return tf.transpose(parts.local_variable(_compat.stored(self.variable)))
+
+    def rows(self, ids: Any) -> tf.Tensor:
+        return parts.RowSource.of(self).gather(parts.as_int64(ids))
+
+    def numpy(self) -> np.ndarray:
+        return self.variable.numpy().T
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        size = max(1, 2**22 // self.shape[1])
+        for first in range(0, self.shape[0], size):
+            yield first, _compat.stored(self.variable)[:, first : first + size].numpy().T

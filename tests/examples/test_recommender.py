@@ -1,0 +1,91 @@
+"""examples/recommender.py, and its reader of users' files."""
+
+import re
+
+import interactions
+import numpy as np
+import pytest
+import ranking
+import recommender
+import tensorflow as tf
+from options import InputError
+
+COLUMNS = ["user", "item", "time"]
+
+
+def read(tmp_path, text, columns=COLUMNS, delimiter=","):
+    path = tmp_path / "uses.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return interactions.read_csv(path, columns, "utf-8-sig", delimiter)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'user,item,time\n007,"a, b",30\n007,é,4\nNA,é,1\n007,é,99\n',
+        '\ufeff Time , USER ,Item,note\r\n\r\n3e1, 007 , "a, b"\r\n,,\r\n4,007,é,,\r\n1,NA,é,x',
+        'user,item,time\n007,"a, b",2026-01-02\n007,é,2026-01-02T00:30+01:00\n'
+        "user,item,time\nNA,é,2026-01-01 09:00",
+    ],
+)
+def test_files_as_users_save_them(tmp_path, text):
+    assert read(tmp_path, text) == ({"007": ["é", "a, b"], "NA": ["é"]}, True)
+
+
+def test_other_columns_and_no_time(tmp_path):
+    found = read(tmp_path, "who;what\nu;b\nu;a\n", ["who", "what", "time"], ";")
+    assert found == ({"u": ["a", "b"]}, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1: expected a header"),
+        ("u,i\n", "line 1: expected a header"),
+        ("user;item\n", "--delimiter"),
+        ("user,item\n\nu,a\nu\n", "line 4: expected a value"),
+        ("user,item\nu,a,b\n", "line 2: expected a value"),
+        ('user,item\nu,a\nu,"b\nv,c\n', "line 3: unexpected end"),
+        ("user,item,time\nu,a,01/02/2026\n", "line 2: the time must be"),
+        ("user,item,time\nu,a,nan\n", "line 2: the time must be"),
+        ("user,item\nu,é\n".encode("latin-1"), "--encoding"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+def test_the_split_the_baselines_and_the_metrics():
+    lists = {"u": ["a", "b", "c"], "v": ["b", "c", "new"], "w": ["d"], "x": ["d", "a"], "y": ["d"]}
+    split = ranking.hold_out(interactions.Lists(lists, True), 0)
+    assert split.names == ["", "a", "b", "c", "d"]
+    assert split.histories.to_list() == [[2, 1], [3, 2], [4], [4], [4]]
+    users, targets = split.tests()
+    assert (users.tolist(), targets.tolist()) == ([0, 1, 3], [3, 0, 1])
+    assert ranking.by_counts(split, users, 3, False).tolist() == [[4, 3, -1], [4, 1, -1], [2, 1, 3]]
+    assert ranking.by_counts(split, users, 1, True).tolist() == [[3], [1], [2]]
+    found = ranking.judge(np.array([[3, 4], [0, 1], [2, 1]]), targets)
+    assert found == pytest.approx(
+        {"recall@2": 2 / 3, "ndcg@2": (1 + 1 / np.log2(3)) / 3, "mrr@2": 0.5}
+    )
+
+
+def test_it_learns_and_its_export_speaks_the_users_ids(tmp_path, capsys):
+    """Each user walks along a ring of items, so only the order tells what comes next."""
+    rows = [f"u{u},item {(u + t) % 30},{t}" for u in range(300) for t in range(2 + u % 4)]
+    (tmp_path / "uses.csv").write_text("\n".join(["user,item,time", *rows]))
+    options = "--epochs 25 --dim 16 --batch-size 150 --samples 8 -k 2 --learning-rate 0.03".split()
+    recommender.main([str(tmp_path / "uses.csv"), *options, "--out", str(tmp_path / "out")])
+    output = capsys.readouterr().out
+    popularity, _, ours = map(float, re.findall(r"mrr@2 ([\d.]+)", output))
+    assert ours > 0.85 and popularity < 0.2
+    served = tf.saved_model.load(tmp_path / "out")
+    everything = [f"item {i}" for i in range(1, 30)]
+    found = served.recommend(
+        [["item 8", "item 7", *[""] * 27], ["unknown", *[""] * 28], everything]
+    )
+    assert found["items"][0, 0] == b"item 9" and all(found["items"][1] != b"")
+    assert found["items"][2].numpy().tolist() == [b"item 0", b""]
+    assert np.isfinite(served.recommend(tf.zeros([1, 0], tf.string))["scores"]).all()
+    assert b"Manyclass" not in (tmp_path / "out" / "saved_model.pb").read_bytes()

@@ -1,0 +1,99 @@
+"""`top_k` and `scorer` with classes left out."""
+
+import keras
+import numpy as np
+import pytest
+import replica_support as support
+import tensorflow as tf
+from head_support import CLASSES, WIDTH, head_of, normal, scores_of
+from op_support import every_mode, in_mode
+
+from keras_layers import EmbeddingModel
+from tf_ops import _chunked_softmax
+
+X = normal(5, WIDTH)
+EXCLUDE = np.random.default_rng(0).integers(-1, CLASSES, (5, 14))
+ALLOWED = np.arange(CLASSES) % 3 > 0
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(_chunked_softmax, "TILE_ELEMENTS", 1)
+    monkeypatch.setattr(_chunked_softmax, "LEAST_CHUNK", 4)
+
+
+def banned_scores(head, exclude=EXCLUDE, allowed=ALLOWED):
+    banned = (np.asarray(exclude)[:, :, None] == np.arange(CLASSES)).any(1) | ~np.asarray(allowed)
+    return np.where(banned, -np.inf, scores_of(head, X))
+
+
+def assert_best(found, scores, k=9):
+    best = -np.sort(-scores)[:, :k]
+    np.testing.assert_allclose(found[0], best, 1e-5, 1e-5)
+    np.testing.assert_array_equal(
+        found[1], np.where(best > -np.inf, np.argsort(-scores)[:, :k], -1)
+    )
+
+
+@every_mode
+def test_exclusions_stock_and_a_tensor_k(mode):
+    head = head_of("partial_fc")
+
+    def best(x, k, exclude, allowed):
+        return head.top_k(x, k, exclude=exclude, allowed=allowed)
+
+    scores = banned_scores(head)
+    assert np.isinf(np.sort(scores)[:, -9]).any()
+    assert_best(in_mode(mode, best)(*map(tf.constant, (X, 9, EXCLUDE, ALLOWED))), scores)
+
+
+def test_each_alone_ragged_lists_and_sequences():
+    head = head_of("nce")
+    lists = [[c for c in row if c >= 0] for row in EXCLUDE.tolist()]
+    assert_best(head.top_k(X, 9, exclude=lists), banned_scores(head, allowed=True))
+    assert_best(head.top_k(X, 9, allowed=ALLOWED), banned_scores(head, EXCLUDE[:, :0]))
+    found = head.top_k(X[None], 9, exclude=EXCLUDE[None], allowed=tf.Variable(ALLOWED))
+    assert_best([x[0] for x in found], banned_scores(head))
+
+
+def test_shards_within_a_step_and_outside():
+    with support.strategy(3).scope():
+        head = head_of("linear_softmax", sharded=True)
+
+    def best(x, exclude):
+        return head.top_k(x, 9, exclude=exclude, allowed=ALLOWED)
+
+    assert_best(best(X, EXCLUDE), banned_scores(head))
+    parts = support.on_each(3, best, X, EXCLUDE)
+    assert_best([np.concatenate(x) for x in zip(*parts, strict=True)], banned_scores(head))
+
+
+def test_a_scorer_follows_its_variable_and_exports_as_stock_ops(tmp_path):
+    head, stock = head_of("sampled_softmax"), tf.Variable(~ALLOWED)
+    model = EmbeddingModel(keras.Sequential([keras.Input([WIDTH]), keras.layers.Identity()]), head)
+    scorer, scores = model.scorer(9, exclude=True, allowed=stock), banned_scores(head)
+    stock.assign(ALLOWED)
+    assert_best(scorer((X, EXCLUDE)), scores)
+    np.testing.assert_allclose(
+        model.scorer(exclude=True, allowed=ALLOWED)((X, EXCLUDE)), scores, 1e-5
+    )
+    scorer.save(tmp_path / "scorer.keras")
+    assert_best(keras.saving.load_model(tmp_path / "scorer.keras")((X, EXCLUDE)), scores)
+    scorer.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    assert_best(served.serve((X, EXCLUDE)), scores)
+    assert_best(served.serve((X, EXCLUDE[:, :0])), banned_scores(head, EXCLUDE[:, :0]))
+    assert b"Manyclass" not in (tmp_path / "served" / "saved_model.pb").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": tf.constant(0)}, "`k` must be in"),
+        ({"k": 2, "allowed": [1, 2]}, "`allowed` must be 23 booleans"),
+        ({"k": 2, "exclude": [[23]] * 5}, "`exclude` must be in"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
+        head_of("nce").top_k(X, **options)
