@@ -38,7 +38,7 @@ test-emulated: $(BUILD)/configured .venv/group-test  ## Run the op and XLA tests
 	CUDA_VISIBLE_DEVICES= MANYCLASS_LIBRARY_DIR="$(CURDIR)/$(BUILD)/emulated" \
 	  $(PYTEST) -m 'not large and not slow' $(EMULATED_TESTS)
 
-test-slow: library .venv/group-test .venv-gpu/installed  ## Run the tests that need minutes or many gigabytes.
+test-slow: library .venv/group-test .venv-gpu/installed  ## Run the long tests, and more combinations.
 	.venv/bin/python -m pytest -m slow $(ARGS)
 
 test-install: .venv/group-test  ## Install a wheel, an sdist and a git URL, and train with each.

@@ -5,6 +5,7 @@ python examples/fine_tune.py book.txt --lora 4 --prompt "Once upon a time"
 """
 
 import argparse
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,23 +37,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def sequences(
-    tokens: np.ndarray, length: int
-) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+def sequences(tokens: np.ndarray, length: int, start: int) -> tuple[Any, np.ndarray, np.ndarray]:
     """Inputs, labels and weights as KerasHub's preprocessors give them. The last row is padded."""
-    if len(tokens) < 2:
-        raise InputError(f"The text has {len(tokens)} tokens, too few to learn from.")
-    ids, real = (
-        np.lib.stride_tricks.sliding_window_view(np.pad(x, (0, (1 - len(x)) % length)), length + 1)[
-            ::length
-        ]
+    if not len(tokens):
+        raise InputError("The text is empty.")
+    labels, real = (
+        np.pad(x, (0, -len(x) % length)).reshape(-1, length)
         for x in (tokens, np.ones(len(tokens), bool))
     )
-    return (
-        {"token_ids": ids[:, :-1], "padding_mask": real[:, :-1]},
-        ids[:, 1:],
-        np.float32(real[:, 1:]),
-    )
+    ids = np.pad(labels[:, :-1], [(0, 0), (1, 0)], constant_values=start)
+    return {"token_ids": ids, "padding_mask": real}, labels, np.float32(real)
 
 
 def trainer_for(backbone: Any, optimizer: Any, **options: Any) -> keras.Model:
@@ -64,19 +58,28 @@ def trainer_for(backbone: Any, optimizer: Any, **options: Any) -> keras.Model:
     return model
 
 
+def import_keras_hub() -> Any:
+    """KerasHub 0.32 looks for two functions in a module from which Keras 3.16 has moved them."""
+    if not importlib.util.find_spec("keras_hub"):
+        raise SystemExit("error: this needs KerasHub. Run `pip install '.[hub]'`.")
+    masking = importlib.import_module("keras.src.backend.common.masking")
+    for name in ("get_keras_mask", "set_keras_mask"):
+        setattr(importlib.import_module("keras.src.backend"), name, getattr(masking, name))
+    return importlib.import_module("keras_hub")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    try:
-        import keras_hub
-    except ImportError:
-        raise SystemExit("error: this needs KerasHub. Run `pip install '.[hub]'`.") from None
+    keras_hub = import_keras_hub()
     keras.utils.set_random_seed(args.seed)
     with plain_errors():
         text = read_text(args.text, args.encoding)
         writer = keras_hub.models.CausalLM.from_preset(args.preset)
         if args.length > (most := getattr(writer.backbone, "max_sequence_length", args.length)):
             raise InputError(f"--length must be at most {most} for this model.")
-        x, y, weights = sequences(np.asarray(writer.preprocessor.tokenizer(text)), args.length)
+        tokenizer = writer.preprocessor.tokenizer
+        tokens = np.asarray(tokenizer(text))
+        x, y, weights = sequences(tokens, args.length, tokenizer.start_token_id)
     print(f"{int(weights.sum()):,} tokens to predict, in {len(y):,} sequences")
     if args.lora:
         writer.backbone.enable_lora(args.lora)

@@ -9,5 +9,6 @@ from keras_layers.heads._partial_fc import PartialFC
 from keras_layers.heads._sampled_softmax import SampledSoftmax
 from keras_layers.heads._sampler import PartialFCSampler
 from keras_layers.heads._scorer import Scorer
+from keras_layers.heads._serving import class_weights
 from keras_layers.heads._surroundings import warn_if_mask_is_lost
-from keras_layers.heads._tables import build_for, class_weights, tie, tied_layer
+from keras_layers.heads._tables import build_for, tie, tied_layer

@@ -10,9 +10,10 @@ import tensorflow as tf
 from keras_layers import tables
 from keras_layers.heads import _negatives, _ranks, _seeds
 from keras_layers.heads._batch import Batch, Losses
+from keras_layers.heads._serving import class_weights
 from keras_layers.heads._softmax import softmax_losses
 from keras_layers.heads._surroundings import check_plain_model, warn_if_mask_is_lost
-from keras_layers.heads._tables import ClassTables, as_list, build_for, class_weights, tied_layer
+from keras_layers.heads._tables import ClassTables, as_list, build_for, tied_layer
 from keras_layers.inputs import as_targets, one_per_row, other_classes, per_row, weighted_labels
 from tf_ops import parts
 

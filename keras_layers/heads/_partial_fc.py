@@ -1,5 +1,6 @@
 """Partial FC: margin softmax over a sample of the class centers."""
 
+import dataclasses
 import types
 from typing import Any
 
@@ -108,6 +109,8 @@ class PartialFC(Head):
             margin = self._named.margin
             margin.trainable = self.trainable
         threshold = (self.interclass_filter or None) if batch.training else None
+        if threshold and batch.depth == 1:  # Of several labels, the filter may pass over the best.
+            batch = dataclasses.replace(batch, depth=2)
         softmax = parts.Softmax(
             self.ignore_index, self.scale, 0.0, threshold, losses.triple_of(margin)
         )

@@ -6,7 +6,8 @@ import keras
 
 from keras_layers import _compat
 from keras_layers.heads._head import Head
-from keras_layers.heads._tables import as_allowed, build_for, served
+from keras_layers.heads._serving import as_allowed, served
+from keras_layers.heads._tables import build_for
 from tf_ops.parts import as_int
 
 

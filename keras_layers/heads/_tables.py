@@ -1,7 +1,5 @@
 """The half of a head that owns its tables, and scores all classes with them."""
 
-import dataclasses
-import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_layers import _compat, serving
+from keras_layers import _compat
+from keras_layers.heads._serving import as_k, served
 from keras_layers.inputs import (
     Configurable,
     Setting,
     as_initializer,
     optional,
-    other_classes,
     rows_of,
 )
 from keras_layers.tables import STORAGES, SavedInBlocks, Table, output_table_of, source_of
@@ -209,68 +207,12 @@ class ClassTables(Configurable, SavedInBlocks):
             exclude: Classes to leave out for each row: `[..., E]` with padding, or ragged.
             allowed: `[C]` booleans, false for a class to leave out for all rows.
         """
-        if not tf.is_tensor(k) or tf.executing_eagerly():
-            k = parts.as_int("k", k.numpy() if tf.is_tensor(k) else k, 1, self.num_classes)
-        elif not k.dtype.is_integer:
-            raise ValueError(f"`k` must be an integer, got {k.dtype.name}.")
-        else:
-            k = tf.ensure_shape(tf.cast(k, tf.int64), [])
-            message = f"`k` must be in [1, {self.num_classes}], got"
-            k = tf.cast(
-                parts.checked(k, parts.in_range(k - 1, self.num_classes), message, k), tf.int32
-            )
-        return served(self, embeddings, k, exclude, allowed)
-
-
-def as_allowed(allowed: Any, num_classes: int) -> Any:
-    """A variable stays one, so that a graph follows its changes."""
-    allowed = _compat.stored(allowed)
-    allowed = allowed if tf.is_tensor(allowed) else tf.convert_to_tensor(allowed)
-    if allowed.dtype != tf.bool or not allowed.shape.is_compatible_with([num_classes]):
-        raise ValueError(
-            f"`allowed` must be {num_classes} booleans, got {allowed.dtype.name} {allowed.shape}."
-        )
-    return allowed
-
-
-def served(
-    head: ClassTables, embeddings: Any, k: Any = None, exclude: Any = None, allowed: Any = None
-) -> Any:
-    """All scores, or the best `k` with their ids, from stock ops."""
-    (inputs, rows), classes = head._flat_inputs(embeddings), head.num_classes
-    scores = head._scores(inputs, serving.StockRows.of)
-    scores = dataclasses.replace(scores, best=lambda x: tf.reduce_max(x, -1))
-    bans = serving.Bans(
-        None
-        if exclude is None
-        else other_classes("exclude", exclude, rows, classes, head.ignore_index),
-        None if allowed is None else parts.local_variable(as_allowed(allowed, classes)),
-    )
-
-    def unflattened(flat: tf.Tensor) -> tf.Tensor:
-        width = classes if k is None else k
-        shaped = tf.reshape(flat, tf.concat([tf.shape(rows), [width]], 0))
-        return tf.ensure_shape(shaped, [*rows.shape, None if tf.is_tensor(width) else width])
-
-    if k is None:
-        values, ids = serving.all_scores(scores, class_weights(head)), None
-    else:
-        values, ids = serving.best_scores(scores, class_weights(head), k, bans)
-    values = head._published(values)
-    if bans:
-        real = bans.permitted(tf.range(classes, dtype=tf.int64), 0) if ids is None else ids >= 0
-        values = tf.where(real, values, tf.constant(-math.inf, values.dtype))
-    return unflattened(values) if ids is None else (unflattened(values), unflattened(ids))
+        return served(self, embeddings, as_k(k, self.num_classes), exclude, allowed)
 
 
 def cap_of(layer: Any) -> float | None:
     """The soft cap of a `ReversibleEmbedding`."""
     return getattr(layer, "logit_soft_cap", None)
-
-
-def class_weights(head: ClassTables) -> list[Any]:
-    """Its tables, a tied one included, and then its bias if it has one."""
-    return [*head.tables, *([] if head.bias is None else [head.bias])]
 
 
 def tied_layer(head: ClassTables) -> Any:

@@ -153,7 +153,7 @@ class Directory:
         state, compiled = _state_of(model), getattr(model, "optimizer", None) is not None
         shapes = {n: x for n, x in save.shapes.items() if compiled or not is_of_optimizer(n)}
         check_fit(state, shapes, f"'{save.folder}'")
-        values = {name: x for name, x in state.items() if isinstance(x, tables.Table)}
+        values: Any = {name: x for name, x in state.items() if isinstance(x, tables.Table)}
 
         undo = {name: way for name, table in values.items() if (way := tables.way_back(table))}
         used = {name: table for name, table in values.items() if name not in undo}

@@ -111,7 +111,7 @@ class Table(_compat.Weight):
         if distribution is None or math.prod(self.shape) <= BLOCK_ELEMENTS:
             with tf.device(parts.HOST):
                 values = initializer(tuple(self.shape), dtype=self.dtype)
-            self._assign_blocks(self._agreed(values))
+            self._assign_whole(self._agreed(values))
             return
         self._start = int(self._agreed(np.int64(initializer.seed))), distribution
         self._refill(*self._start)
@@ -125,10 +125,6 @@ class Table(_compat.Weight):
     def _agreed(self, value: Any) -> Any:
         """The first worker's value, which a new variable takes on every worker."""
         return tf.Variable(value).numpy() if replicas.spans_workers(self._strategy) else value
-
-    def _assign_blocks(self, values: Any) -> None:
-        for start, end in bounds_of(self, self._shards.local):
-            write_rows(self, np.arange(start, end), values[start:end])
 
     def rows(self, ids: Any) -> tf.Tensor:
         """`[..., D]` for ids of any shape, at the cost of those rows. The gradient is sparse.
@@ -199,16 +195,19 @@ class Table(_compat.Weight):
             if self.shards == 1:
                 return super().assign(value)
             self._shards.check_outside_graphs()
-        if not hasattr(value, "shape"):
-            value = np.asarray(value)
+        self._assign_whole(value)
+        return value
+
+    def _assign_whole(self, value: Any) -> None:
+        value = value if hasattr(value, "shape") else np.asarray(value)
         if tuple(value.shape) != tuple(self.shape):
             raise ValueError(misfit(self, value.shape, "`value`"))
         if isinstance(value, Table):
             for first, block in value.blocks():
                 write_rows(self, first + np.arange(len(block)), block)
         else:
-            self._assign_blocks(value)
-        return value
+            for start, end in bounds_of(self, self._shards.local):
+                write_rows(self, np.arange(start, end), value[start:end])
 
     def numpy(self) -> np.ndarray:
         """All `C` rows. If the shards lie on several workers, every worker must make the call."""

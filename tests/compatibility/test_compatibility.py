@@ -18,6 +18,7 @@ from keras_layers import Head, _compat
 def test_a_saved_model_loads_and_resumes(name):
     path = record.SAVED / f"{name}.keras"
     model = keras.saving.load_model(path)
+    model.load_weights(path)
     if name == record.CHECKPOINTED:
         saved = replica_support.state(model)
         model.train_on_batch(record.X, record.Y)

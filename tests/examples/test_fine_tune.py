@@ -11,9 +11,7 @@ WORDS = 19
 
 def hub():
     """Importing it is slow, so only these tests do."""
-    import keras_hub
-
-    return keras_hub.models
+    return fine_tune.import_keras_hub().models
 
 
 def gpt2(**options):
@@ -27,7 +25,7 @@ def gemma():
 
 @pytest.mark.parametrize(("make", "lora"), [(gpt2, False), (gemma, True)])
 def test_each_step_equals_keras_hubs_own(make, lora):
-    data, found = fine_tune.sequences(np.arange(22) ** 2 % WORDS, 6), []
+    data, found = fine_tune.sequences(np.arange(22) ** 2 % WORDS, 6, 0), []
     for ours in (True, False):
         keras.utils.set_random_seed(0)
         model, optimizer = make(), keras.optimizers.AdamW(0.01, epsilon=1e-3)
@@ -37,19 +35,21 @@ def test_each_step_equals_keras_hubs_own(make, lora):
             model = fine_tune.trainer_for(model.backbone, optimizer, run_eagerly=True)
         else:
             model.compile(optimizer, jit_compile=False, run_eagerly=True)
-        history = model.fit(*data[:2], 4, 3, 0, sample_weight=data[2], shuffle=False).history
+        history = model.fit(
+            *data[:2], 4, sample_weight=data[2], epochs=3, verbose=0, shuffle=False
+        ).history
         found.append([history["loss"], *model.backbone.get_weights()])
     assert found[0][0][-1] < found[0][0][0]
     for one, other in zip(*found, strict=True):
         np.testing.assert_allclose(one, other, 1e-4, 1e-5)
 
 
-def test_every_token_but_the_first_is_a_label_once():
-    x, y, weights = fine_tune.sequences(np.arange(1, 7), 3)
-    assert x["token_ids"].tolist() == [[1, 2, 3], [4, 5, 6]]
-    assert (y.tolist(), weights.tolist()) == ([[2, 3, 4], [5, 6, 0]], [[1, 1, 1], [1, 1, 0]])
-    with pytest.raises(InputError, match="too few"):
-        fine_tune.sequences(np.arange(1), 3)
+def test_every_token_is_a_label_once():
+    x, y, weights = fine_tune.sequences(np.arange(1, 6), 3, 9)
+    assert x["token_ids"].tolist() == [[9, 1, 2], [9, 4, 5]]
+    assert (y.tolist(), weights.tolist()) == ([[1, 2, 3], [4, 5, 0]], [[1, 1, 1], [1, 1, 0]])
+    with pytest.raises(InputError, match="empty"):
+        fine_tune.sequences(np.arange(0), 3, 9)
 
 
 def test_keras_hub_generates_what_it_learnt(tmp_path, capsys):
@@ -60,8 +60,8 @@ def test_keras_hub_generates_what_it_learnt(tmp_path, capsys):
         str(tmp_path / "tiny")
     )
     (tmp_path / "text.txt").write_text("abcde" * 100)
-    options = "--length 12 --epochs 40 --learning-rate 0.02 --prompt ab".split()
+    options = ["--length", "12", "--epochs", "20", "--learning-rate", "0.02", "--prompt", "ab"]
     paths = [tmp_path / "text.txt", "--preset", tmp_path / "tiny", "--out", tmp_path / "out"]
     fine_tune.main([*map(str, paths), *options])
-    assert "abcdeabc" in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[-1].startswith("abcdeabc")
     assert (tmp_path / "out" / "model.weights.h5").exists()

@@ -75,7 +75,20 @@ def test_it_learns_and_its_export_speaks_the_users_ids(tmp_path, capsys):
     """Each user walks along a ring of items, so only the order tells what comes next."""
     rows = [f"u{u},item {(u + t) % 30},{t}" for u in range(300) for t in range(2 + u % 4)]
     (tmp_path / "uses.csv").write_text("\n".join(["user,item,time", *rows]))
-    options = "--epochs 25 --dim 16 --batch-size 150 --samples 8 -k 2 --learning-rate 0.03".split()
+    options = [
+        "--epochs",
+        "25",
+        "--dim",
+        "16",
+        "--batch-size",
+        "150",
+        "--samples",
+        "8",
+        "-k",
+        "2",
+        "--learning-rate",
+        "0.03",
+    ]
     recommender.main([str(tmp_path / "uses.csv"), *options, "--out", str(tmp_path / "out")])
     output = capsys.readouterr().out
     popularity, _, ours = map(float, re.findall(r"mrr@2 ([\d.]+)", output))

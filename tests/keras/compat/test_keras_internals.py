@@ -340,3 +340,22 @@ def test_the_default_strategy_has_collective_launchers():
     graph = tf.function(both, autograph=False).get_concrete_function(tf.ones([1])).graph
     kinds = [op.type for op in graph.get_operations() if op.type.startswith("Collective")]
     assert kinds == ["CollectiveGatherV2"] * 2 + ["CollectiveReduceV2"] * 2
+
+
+def test_the_state_has_the_names_and_shapes_of_a_weights_file(tmp_path):
+    model, other, path = dense_model(), dense_model(), tmp_path / "model.weights.h5"
+    model.save_weights(path)
+    state = _compat.saved_state(model)
+    assert state["layers/dense/vars/0"] is model.layers[0].kernel
+    assert _compat.shapes_in_file(path) == {name: x.shape for name, x in state.items()}
+    _compat.load_state(other, state)
+    assert_equal(other(ONES), model(ONES))
+
+
+def test_set_first_epoch_and_unbuilt_copy():
+    model, rate = dense_model(), optimizers.schedules.CosineDecay(0.1, 9)
+    model.compile(optimizers.SGD(rate, 0.5), "mse", run_eagerly=True)
+    _compat.set_first_epoch(model, 2)
+    assert model.fit(ONES, ONES, epochs=3, verbose=0).epoch == [2]
+    copy = _compat.unbuilt_copy(model.optimizer)
+    assert not copy.built and copy.get_config() == model.optimizer.get_config()

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import replica_support
+import tensorflow as tf
 from head_support import CLASSES, HEADS, assert_same_bits, dense_backbone, filled, head_of, model_of
 
 from keras_layers import Checkpoint, LazyAdam, SampledSoftmax
@@ -103,3 +104,12 @@ def test_links_and_keras_own_shards_of_a_file(tmp_path):
     model.save_weights(tmp_path / "parts.weights.json", max_shard_size=4e-7)
     other.load_weights(tmp_path / "parts.weights.json")
     assert_same_bits(other.get_weights(), model.get_weights())
+
+
+def test_an_archive_keeps_a_vocabulary(tmp_path):
+    lookup, words = keras.layers.StringLookup(), tf.constant(["b", "a", "b"])
+    lookup.adapt(words)
+    parts = [keras.Input([], dtype="string"), lookup, keras.layers.Embedding(3, 6)]
+    model = model_of(head_of("nce"), backbone=keras.Sequential(parts))
+    model.save(tmp_path / "model.keras")
+    assert_same_bits([keras.saving.load_model(tmp_path / "model.keras")(words)], [model(words)])
