@@ -1,5 +1,6 @@
 """Holding out each user's last item, judging recommendations, and two simple recommenders."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -67,23 +68,27 @@ def usage(split: Split) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(ids), np.float32), ids.copy(), starts), shape)
 
 
-def by_counts(
-    split: Split, users: np.ndarray, k: int, related: bool, damping: float = 1
+def best_unseen(
+    split: Split, users: np.ndarray, k: int, scores_of: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """The most popular unseen items; or those most often `related` to a user's own.
-
-    The count of each pair is divided by that of the user's own item, raised to `damping`.
-    """
-    seen, counts, found = usage(split), np.maximum(split.counts, 1), []
-    popularity = np.float32(1e-6 * counts / counts.max())  # It settles ties, too.
-    weights, rows = np.float32(counts) ** -damping, max(1, 2**24 // len(counts))
-    together = (seen.T @ seen).tocsr() if related else None
-    for start in range(0, len(users), rows):
-        own = seen[users[start : start + rows]]
-        scores = np.tile(popularity, (own.shape[0], 1))
-        if related:
-            scores += ((own * weights).tocsr() @ together).toarray()
-        scores[own.nonzero()] = scores[:, PADDING] = -1
+    """Ids `[users, k]`, with -1 where none is left. `scores_of` scores all items for some users."""
+    seen, size, found = usage(split), max(1, 2**24 // len(split.names)), []
+    for some in np.array_split(users, range(size, len(users), size)):
+        scores = np.array(scores_of(some), np.float32)
+        scores[seen[some].nonzero()] = scores[:, PADDING] = -np.inf
         values, ids = tf.math.top_k(scores, k)
-        found.append(np.where(values >= 0, ids, -1))
+        found.append(np.where(values > -np.inf, ids, -1))
     return np.concatenate(found)
+
+
+def by_popularity(split: Split, users: np.ndarray, k: int) -> np.ndarray:
+    counts = np.float32(split.counts)
+    return best_unseen(split, users, k, lambda some: np.tile(counts, (len(some), 1)))
+
+
+def by_co_occurrence(split: Split, users: np.ndarray, k: int, damping: float = 1) -> np.ndarray:
+    """Sums the counts of pairs, each over that of the user's own item raised to `damping`."""
+    seen, counts = usage(split), np.float32(np.maximum(split.counts, 1))
+    together = (sparse.diags_array(counts**-damping) @ seen.T @ seen).tocsr()
+    ties = 1e-6 * counts / counts.max()
+    return best_unseen(split, users, k, lambda some: (seen[some] @ together).toarray() + ties)

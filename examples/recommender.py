@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from interactions import debian_lists, read_csv
 from options import plain_errors, positive
-from ranking import PADDING, Split, by_counts, hold_out, judge
+from ranking import PADDING, Split, by_co_occurrence, by_popularity, hold_out, judge
 
 import keras_layers
 
@@ -33,12 +33,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--delimiter", default=",", choices=[",", ";", "|", "tab"])
     add("--encoding", default="utf-8-sig", help="the file's; default: UTF-8")
     add("--head", choices=["sampled", "exact"], default="sampled")
-    add("--samples", type=positive, default=1024, help="random negatives beside the batch's")
+    add("--samples", type=positive, default=512, help="random negatives beside the batch's")
     add("--dim", type=positive, default=128)
     add("--epochs", type=positive, default=5)
     add("--batch-size", type=positive, default=512)
     add("--learning-rate", type=float, default=0.01)
-    add("--dropout", type=float, default=0.2)
+    add("--dropout", type=float, default=0.3)
     add("-k", type=positive, default=10, help="how many items to recommend")
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("out/recommender"), help="takes the SavedModel")
@@ -73,13 +73,12 @@ def make_model(args: argparse.Namespace, split: Split, steps: int) -> keras.Mode
     items = keras_layers.Embedding(classes, args.dim, combiner="sqrtn", mask_zero=True)
     pooled = [items(history[:, :size]) for size in [WINDOW, RECENT][: 1 + split.timed]]
     x = keras.layers.Dropout(args.dropout)(keras.ops.concatenate(pooled, 1))
-    hidden = keras.layers.Dense(2 * args.dim, "relu")(x)
-    hidden = keras.layers.Dropout(args.dropout)(hidden)
-    user = keras.layers.Dense(args.dim)(keras.ops.concatenate([x, hidden], 1))
+    hidden = keras.layers.Dropout(args.dropout)(keras.layers.Dense(2 * args.dim, "relu")(x))
+    user = x[:, : args.dim] + keras.layers.Dense(args.dim, kernel_initializer="zeros")(hidden)
 
     counts = split.counts + 0.1
     start = keras.initializers.Constant(np.log(counts / counts.sum()))
-    common = {"bias_initializer": start, "ignore_index": PADDING}
+    common = {"bias_initializer": start, "ignore_index": PADDING, "tie_to": items}
     if args.head == "exact":
         head = keras_layers.LinearSoftmax(classes, **common)
     else:
@@ -140,8 +139,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Trained in {time.perf_counter() - began:.0f} s")
     ours = recommend(scorer, split, users)
     for name, found in {
-        "Popularity": by_counts(split, users, ours.shape[1], related=False),
-        "Co-occurrence": by_counts(split, users, ours.shape[1], related=True),
+        "Popularity": by_popularity(split, users, ours.shape[1]),
+        "Co-occurrence": by_co_occurrence(split, users, ours.shape[1]),
         "This model": ours,
     }.items():
         print(f"{name:14}", *(f"{key} {x:.3f} " for key, x in judge(found, targets).items()))

@@ -63,8 +63,8 @@ def test_the_split_the_baselines_and_the_metrics():
     assert split.histories.to_list() == [[2, 1], [3, 2], [4], [4], [4]]
     users, targets = split.tests()
     assert (users.tolist(), targets.tolist()) == ([0, 1, 3], [3, 0, 1])
-    assert ranking.by_counts(split, users, 3, False).tolist() == [[4, 3, -1], [4, 1, -1], [2, 1, 3]]
-    assert ranking.by_counts(split, users, 1, True).tolist() == [[3], [1], [2]]
+    assert ranking.by_popularity(split, users, 3).tolist() == [[4, 3, -1], [4, 1, -1], [2, 1, 3]]
+    assert ranking.by_co_occurrence(split, users, 1).tolist() == [[3], [1], [2]]
     found = ranking.judge(np.array([[3, 4], [0, 1], [2, 1]]), targets)
     assert found == pytest.approx(
         {"recall@2": 2 / 3, "ndcg@2": (1 + 1 / np.log2(3)) / 3, "mrr@2": 0.5}
