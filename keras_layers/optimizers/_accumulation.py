@@ -138,6 +138,6 @@ def _taken(sums: Any, ids: tf.Tensor, due: tf.Tensor) -> tf.IndexedSlices:
         ids = ids[: tf.math.count_nonzero(ids >= 0)]
     values = tables.source_of(tables.adopted(sums)).gather(ids, padded=True)
     # Unless the zeros seem to need the values, XLA copies the sums to keep the two steps in order.
-    zeros = tf.cast(tf.abs(values) < 0, values.dtype)
+    zeros = tf.where(tf.math.is_finite(values), values - values, tf.zeros_like(values))
     tables.step_rows(sums, tf.IndexedSlices(zeros, ids), "assign")
     return tf.IndexedSlices(values, ids)

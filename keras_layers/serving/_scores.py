@@ -10,6 +10,7 @@ from keras_layers import _compat, replicas, tables
 from tf_ops.parts import (
     Scores,
     TrueClasses,
+    as_int64,
     fold_chunks,
     in_range,
     local_variable,
@@ -117,6 +118,7 @@ def _top(values: tf.Tensor, real: tf.Tensor, k: Any) -> tuple[tf.Tensor, tf.Tens
         tf.equal(values, values), tf.clip_by_value(values, -limit / 2, limit / 2), limit
     )
     keys, places = tf.math.top_k(tf.where(real, keys, -limit), k)
+    places = tf.cast(places, tf.int64)  # Arithmetic in int32 would be the host's.
     return tf.gather(values, places, batch_dims=1), places, keys > -limit
 
 
@@ -128,6 +130,7 @@ def best_scores(
     Of equal scores the lower id comes first.
     """
     split, none = tables.is_sharded(weights[0]), tf.constant(-1, tf.int64)
+    wide_k = as_int64(k)
     if split and replicas.count() > 1 and bans.exclude is not None:
         bans = dataclasses.replace(bans, exclude=replicas.global_lines(bans.exclude))
 
@@ -143,8 +146,8 @@ def best_scores(
             values, places, real = _top(
                 tf.concat([best[0], logits], 1), tf.concat([filled, real], -1), k
             )
-            kept = tf.gather(best[1], tf.minimum(places, k - 1), batch_dims=1)
-            found = tf.where(places < k, kept, first + start + tf.cast(places - k, tf.int64))
+            kept = tf.gather(best[1], tf.minimum(places, wide_k - 1), batch_dims=1)
+            found = tf.where(places < wide_k, kept, first + start + (places - wide_k))
             return [values, tf.where(real, found, none)]
 
         shape = [tf.shape(scores.inputs[0])[0], k]

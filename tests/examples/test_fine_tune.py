@@ -53,7 +53,7 @@ def test_every_token_is_a_label_once():
 
 
 def test_keras_hub_generates_what_it_learnt(tmp_path, capsys):
-    vocabulary = {token: i for i, token in enumerate(["<|endoftext|>", *"abcdefghijklmnopq", "qq"])}
+    vocabulary = {token: i for i, token in enumerate(["qq", *"abcdefghijklmnopq", "<|endoftext|>"])}
     tokenizer = hub().GPT2Tokenizer(vocabulary, ["q q"])
     keras.utils.set_random_seed(0)
     gpt2(preprocessor=hub().GPT2CausalLMPreprocessor(tokenizer, 16)).save_to_preset(
