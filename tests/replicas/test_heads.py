@@ -34,7 +34,13 @@ def run(replicas, make_model, parts, evaluates=True):
 
 
 @pytest.mark.parametrize(
-    "name", ["nce", support.slow("shared_nce"), "sampled_softmax", support.slow("linear_softmax")]
+    "name",
+    [
+        "nce",
+        support.slow("shared_nce"),
+        support.slow("sampled_softmax"),
+        support.slow("linear_softmax"),
+    ],
 )
 def test_fit_evaluate_and_predict_equal_one_device(name):
     def make_model():

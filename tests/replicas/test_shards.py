@@ -121,7 +121,7 @@ def test_row_wise_accumulators_and_a_head_optimizer_equal_one_device():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda **k: keras_layers.LinearSoftmax(22, label_smoothing=0.1, **k),
+        support.slow(lambda **k: keras_layers.LinearSoftmax(22, label_smoothing=0.1, **k)),
         support.slow(lambda **k: keras_layers.SampledSoftmax(22, 5, **k)),
         lambda **k: keras_layers.NCE(22, 3, noise="log_uniform", remove_accidental_hits=True, **k),
         support.slow(

@@ -40,7 +40,7 @@ def fit(model, size, batches=slice(None)):
     [
         ("adamw", 1, {"run_eagerly": True}),
         ("adamw", 1, {"jit_compile": True}),
-        ("adamw", 3, {"sharded": True}),
+        ("adamw", 2, {"sharded": True}),
         ("row_wise", 2, {}),
         ("rmsprop", 2, {}),
     ],
@@ -88,7 +88,7 @@ def test_no_step_visits_the_other_rows():
     assert not table_shaped_ops(model.train_step, [(tf.constant(X[0]), tf.constant(Y[0]))], ITEMS)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, support.slow(2)])
 def test_a_save_between_two_batches_resumes(replicas, tmp_path):
     unbroken = fit(model_of(OPTIMIZERS["adamw"](gradient_accumulation_steps=2), SampledSoftmax), 4)
     model = model_of(

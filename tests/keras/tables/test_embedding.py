@@ -106,7 +106,7 @@ def classifier(optimizer, jit_compile=False, **options):
     return model
 
 
-@pytest.mark.parametrize("combiner", [None, "sqrtn"])
+@pytest.mark.parametrize("combiner", [pytest.param(None, marks=pytest.mark.slow), "sqrtn"])
 def test_a_plain_model_steps_by_rows_everywhere_and_after_a_reload(combiner, tmp_path):
     labels, found = np.array([0, 1, 1, 0]), []
     for replicas, options in [(1, {}), (1, {"jit_compile": True}), (2, {}), (2, {"sharded": True})]:

@@ -145,7 +145,7 @@ def test_weights_load_onto_new_identities_for_fine_tuning(tmp_path):
     step_losses(model, BATCHES)
     model.save_weights(path)
     tuned = EmbeddingModel(dense_backbone(), PartialFC(9, 0.5, scale=8.0))
-    with pytest.raises(ValueError, match="could not be loaded"):
+    with pytest.raises(ValueError, match="has 23 classes, but .* has 9"):
         tuned.load_weights(path)
     table = tuned.head.table.numpy()
     with pytest.warns(UserWarning, match="could not be loaded"):
