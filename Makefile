@@ -7,6 +7,8 @@ MANYCLASS_WERROR ?= OFF
 # sm_75 and its PTX, which newer GPUs compile when they load it. `pip install .` builds them all.
 CUDAARCHS ?= 75
 
+export NINJA_STATUS := Compiling %f of %t, %e s so far: $(empty)
+
 BUILD := build/cmake
 PYTEST := .venv/bin/python -m pytest -n $(JOBS) --maxprocesses=4 --dist=worksteal
 EMULATED_TESTS := tests/ops tests/keras/training/test_xla.py tests/keras/tables/test_embedding.py
@@ -41,7 +43,7 @@ test-emulated: $(BUILD)/configured .venv/group-test  ## Run the op and XLA tests
 test-slow: library .venv/group-test .venv-gpu/installed  ## Run the long tests, and more combinations.
 	.venv/bin/python -m pytest -m slow $(ARGS)
 
-test-install: .venv/group-test  ## Install a wheel, an sdist and a git URL, and train with each.
+test-install: .venv/group-test  ## Try one wheel beside each TensorFlow and Keras, and a git URL.
 	.venv/bin/python tests/install/check.py $(ARGS)
 
 bench: library .venv/group-examples .venv-peers/installed  ## Time the ops beside their peers.
@@ -58,7 +60,7 @@ format: .venv/group-lint  ## Format all sources in place.
 	@.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
 clean:  ## Remove what was built, but keep the environments.
-	rm -rf build dist tf_ops/_manyclass.*
+	rm -rf build dist tf_ops/_native
 
 # The .pth file makes the checkout importable. Dependency groups need pip 25.1.
 .venv/created:
@@ -68,6 +70,7 @@ clean:  ## Remove what was built, but keep the environments.
 	touch $@
 
 .venv/group-%: pyproject.toml .venv/created
+	@echo 'Installing the packages for: $*. The first time, that takes a minute or two.'
 	.venv/bin/python -m pip install --quiet --group $*
 	touch $@
 
@@ -87,7 +90,11 @@ $(BUILD)/options: FORCE
 	@mkdir -p $(@D)
 	@echo '$(CMAKE_OPTIONS)' | cmp -s - $@ || echo '$(CMAKE_OPTIONS)' > $@
 
+# NVIDIA's wheels stand in for a missing nvcc, unless nothing here could run its code.
 $(BUILD)/configured: $(BUILD)/options .venv/group-build
+	if [ $(MANYCLASS_CUDA) = ON ] || command -v nvidia-smi >/dev/null; then \
+	  MANYCLASS_CUDA=$(MANYCLASS_CUDA) .venv/bin/python cc/nvcc.py wheels \
+	    | xargs -r .venv/bin/python -m pip install --quiet; fi
 	.venv/bin/cmake -S cc -B $(BUILD) -G Ninja "-DCMAKE_MAKE_PROGRAM=$(CURDIR)/.venv/bin/ninja" \
 	  "-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python" $(CMAKE_OPTIONS)
 	touch $@

@@ -1,5 +1,6 @@
 """The seeded inputs and the settings that all contenders share."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,10 @@ ARCFACE_MARGIN = 0.5
 ARCFACE_SCALE = 64.0
 TABLE_DEVIATION = 0.01
 PATTERNS = ("random", "sorted", "reversed", "constant", "periodic", "NaN-heavy")
+ZIPF_EXPONENT = 1.05
+ADAGRAD_EPSILON = 1e-7
+
+skewed_labels = False  # A job's process sets it, for all contenders alike.
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -20,8 +25,28 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
 
 
 def labels(batch: int, classes: int, seed: int = 0) -> np.ndarray:
-    """Uniform int64 labels."""
-    return np.random.default_rng(seed).integers(classes, size=batch)
+    """int64 labels, uniform unless they are to be skewed."""
+    return (
+        zipf((batch,), classes, seed)
+        if skewed_labels
+        else np.random.default_rng(seed).integers(classes, size=batch)
+    )
+
+
+@functools.cache
+def _by_frequency(classes: int) -> tuple[np.ndarray, np.ndarray]:
+    shares = np.cumsum(np.arange(1, classes + 1) ** -ZIPF_EXPONENT)
+    return shares / shares[-1], np.random.default_rng(0).permutation(classes)
+
+
+def zipf(shape: tuple[int, ...], classes: int, seed: int) -> np.ndarray:
+    """Ids whose frequencies follow Zipf's law. The common ones lie anywhere in the table."""
+    shares, ids = _by_frequency(classes)
+    return ids[np.searchsorted(shares, np.random.default_rng(seed).random(shape))]
+
+
+def bags(convert: Callable[[np.ndarray], Any], batch: int, size: int, rows: int) -> Iterator[Any]:
+    return itertools.cycle([convert(zipf((batch, size), rows, seed)) for seed in range(16)])
 
 
 def batches(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-PEERS_MODULES = ("with_torch", "with_paddle")
+PEERS_MODULES = ("with_torch", "with_paddle", "with_faiss", "with_fbgemm", "faces_with_torch")
 
 
 def cores() -> int:
@@ -23,7 +23,7 @@ class Launcher(contextlib.ExitStack):
     Args:
         log: The file that takes the workers' output.
         seconds: How long a fast step is timed for.
-        peers_python: The interpreter that has PyTorch and Paddle.
+        peers_python: The interpreter that has the peers outside TensorFlow.
     """
 
     def __init__(self, log: Path, seconds: float = 1.0, peers_python: Path | None = None) -> None:
@@ -32,27 +32,30 @@ class Launcher(contextlib.ExitStack):
         self._log = self.enter_context(log.open("w"))
         self._seconds = seconds
         self._peers_python = peers_python
-        self._workers: dict[str, subprocess.Popen[str]] = {}
+        self._workers: dict[tuple[str, bool | None], subprocess.Popen[str]] = {}
 
-    def run(self, module: str, function: str, **arguments: Any) -> dict[str, Any]:
+    def run(
+        self, module: str, function: str, onednn: bool | None = None, **arguments: Any
+    ) -> dict[str, Any]:
         """Runs `benchmarks.contenders.<module>.<function>`. A failed result holds `"error"`."""
-        if module not in self._workers:
-            self._workers[module] = self._start(module)
-        worker = self._workers[module]
+        if (module, onednn) not in self._workers:
+            self._workers[module, onednn] = self._start(module, onednn)
+        worker = self._workers[module, onednn]
         job = {"function": function, "arguments": arguments, "seconds": self._seconds}
         print(json.dumps(job), file=worker.stdin, flush=True)
         if not (line := worker.stdout.readline()):
             raise SystemExit(f"The worker for {module} did not start. See {self._log.name}.")
         return json.loads(line)
 
-    def _start(self, module: str) -> subprocess.Popen[str]:
+    def _start(self, module: str, onednn: bool | None) -> subprocess.Popen[str]:
         python = self._peers_python if module in PEERS_MODULES else Path(sys.executable)
         if python is None or not python.exists():
             raise SystemExit(
-                f"There is no {python}. Run `make bench`, which installs PyTorch and Paddle, or "
+                f"There is no {python}. Run `make bench`, which installs the peers, or "
                 "give --peers-python, or leave them out with --only."
             )
         settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores())}
+        settings |= {} if onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(onednn))}
         worker = subprocess.Popen(
             [python.absolute(), "-m", "benchmarks.worker", module],
             cwd=ROOT,

@@ -20,6 +20,9 @@ class Contender:
     module: str
     function: str
     modes: tuple[bool | None, ...] = NOT_TENSORFLOW
+    arguments: dict[str, Any] = field(default_factory=dict)  # Beside the case's.
+    onednn: bool | None = None  # TensorFlow's switch; None leaves it to TensorFlow.
+    first_case_only: bool = False
 
 
 class Key(NamedTuple):
@@ -31,6 +34,16 @@ class Key(NamedTuple):
 
 
 Results = dict[Key, dict[str, Any]]
+
+
+def _fastest(results: Results, case: str, role: Role, name: str | None = None) -> Any:
+    """Its time and name; None if there is none."""
+    times = [
+        (result["ms"], key.contender + " with XLA" * key.xla)
+        for key, result in results.items()
+        if key.case == case and result["role"] == role and name in (None, key.contender)
+    ]
+    return min(times, default=None)
 
 
 @dataclass(frozen=True)
@@ -49,16 +62,9 @@ class Speedup:
 
     def read(self, results: Results, ours: Key) -> tuple[str, float] | None:
         """The ratio's description and value; None if a measurement is missing."""
-        times = [
-            (result["ms"], key.contender + " with XLA" * key.xla)
-            for key, result in results.items()
-            if key.case == ours.case
-            and result["role"] == "peer"
-            and self.peer in (None, key.contender)
-        ]
-        if not times:
+        if not (fastest := _fastest(results, ours.case, "peer", self.peer)):
             return None
-        ms, name = min(times)
+        ms, name = fastest
         peer = name if self.peer else f"the fastest peer ({name})"
         return f"speed-up over {peer}", ms / results[ours]["ms"]
 
@@ -70,6 +76,7 @@ class Cost:
     description: str
     other: dict[str, Any]
     at_most: float | None = None
+    of: str | None = None  # The one contender that it concerns.
 
     @property
     def goal(self) -> str:
@@ -80,9 +87,20 @@ class Cost:
 
     def read(self, results: Results, ours: Key) -> tuple[str, float] | None:
         other = ours._replace(**self.other)
-        if other == ours or other not in results:
+        if other == ours or other not in results or self.of not in (None, ours.contender):
             return None
         return f"time over {self.description}", results[ours]["ms"] / results[other]["ms"]
+
+
+class OverFloor(Cost):
+    """Our time over that of the fastest floor."""
+
+    def __init__(self, at_most: float | None = None) -> None:
+        super().__init__("the floor", {}, at_most)
+
+    def read(self, results: Results, ours: Key) -> tuple[str, float] | None:
+        floor = _fastest(results, ours.case, "floor")
+        return floor and (f"time over the floor ({floor[1]})", results[ours]["ms"] / floor[0])
 
 
 @dataclass(frozen=True)
@@ -116,7 +134,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Workload:
-    """Each contender runs each case."""
+    """Each contender runs each case, unless it is for the first only."""
 
     title: str
     contenders: list[Contender]

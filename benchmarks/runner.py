@@ -19,14 +19,17 @@ def measure(
     kept = {Key(*(entry[field] for field in Key._fields)): entry for entry in earlier}
     results: Results = {}
     for case, contender in itertools.product(workload.cases, workload.contenders):
-        for xla in contender.modes:
+        skipped = contender.first_case_only and case is not workload.cases[0]
+        for xla in () if skipped else contender.modes:
             key = Key(case.title, contender.name, bool(xla))
             if not selected(contender, key.xla):
                 if key in kept:
                     results[key] = kept[key] | {"earlier": True}
                 continue
-            arguments = case.arguments | ({} if xla is None else {"xla": xla})
-            result = launcher.run(contender.module, contender.function, **arguments)
+            arguments = case.arguments | contender.arguments | ({} if xla is None else {"xla": xla})
+            result = launcher.run(
+                contender.module, contender.function, contender.onednn, **arguments
+            )
             if case.gradients_mb is not None and "error" not in result:
                 result["extra_mb"] = result["beyond_inputs_mb"] - case.gradients_mb
             results[key] = key._asdict() | {"role": contender.role} | result

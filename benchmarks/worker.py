@@ -12,12 +12,14 @@ import traceback
 from types import ModuleType
 from typing import Any
 
+from benchmarks import inputs
 from benchmarks.clock import Clock
 
 
 def _run(module: ModuleType, job: dict[str, Any]) -> dict[str, Any]:
     """The function's own result if it returns one, or else what the clock measured."""
     clock = Clock(job["seconds"])
+    inputs.skewed_labels = job["arguments"].pop("zipf", False)
     try:
         result = getattr(module, job["function"])(clock, **job["arguments"]) or clock.result()
     except Exception as error:

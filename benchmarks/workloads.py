@@ -1,7 +1,20 @@
 """The workloads: their sizes, contenders and targets."""
 
+from dataclasses import replace
+from typing import Any
+
 from benchmarks.inputs import PATTERNS
-from benchmarks.model import BOTH, WITHOUT_XLA, Case, Contender, Cost, Limit, Speedup, Workload
+from benchmarks.model import (
+    BOTH,
+    WITHOUT_XLA,
+    Case,
+    Contender,
+    Cost,
+    Limit,
+    OverFloor,
+    Speedup,
+    Workload,
+)
 
 _PARTIAL_FC_PEERS = [
     Contender("PyTorch, sampled rows", "peer", "with_torch", "partial_fc_by_rows"),
@@ -21,21 +34,136 @@ def _torch_and_paddle(function: str) -> list[Contender]:
     ]
 
 
-def _over_floor(floor: Contender, at_most: float | None = None) -> Cost:
-    return Cost(f"the floor ({floor.name})", {"contender": floor.name, "xla": False}, at_most)
+def _compiled(function: str, **arguments: Any) -> Contender:
+    return Contender("PyTorch, compiled", "peer", "with_torch", function, arguments=arguments)
+
+
+def _stock(
+    name: str, function: str, modes: tuple[bool, ...] = BOTH, role: Any = "peer"
+) -> Contender:
+    """With oneDNN, which is faster, and which TensorFlow turns on only for some processors."""
+    return Contender(name, role, "with_tensorflow", function, modes, onednn=True)
+
+
+def _with_zipf(case: Case) -> Case:
+    return replace(
+        case, title=f"{case.title}, Zipf labels", arguments=case.arguments | {"zipf": True}
+    )
 
 
 def partial_fc(shrink: int) -> Workload:
-    classes = 1_000_000 // shrink
-    floor = Contender("three products", "floor", "with_tensorflow", "three_products", WITHOUT_XLA)
-    fit = Contender("manyclass in `fit`", "ours", "ours", "fit_with_sgd", BOTH)
-    targets = [Speedup(4), _over_floor(floor, 1.5), Cost("ours without XLA", {"xla": False}, 1.5)]
-    arguments = {"batch": 128, "dim": 512, "classes": classes, "rate": 0.1}
-    return Workload(
-        "Partial FC step: batch 128, D 512, rate 0.1, ArcFace, momentum SGD",
-        [_ours("partial_fc"), fit, *_PARTIAL_FC_PEERS, floor],
-        [Case(f"{classes:,} classes", arguments, targets)],
+    classes, ours = 1_000_000 // shrink, _ours("partial_fc")
+    halved = replace(
+        ours, name="manyclass, `mixed_bfloat16`", arguments={"policy": "mixed_bfloat16"}
     )
+    by_rows, *dense = _PARTIAL_FC_PEERS
+    contenders = [
+        ours,
+        replace(ours, name="manyclass, oneDNN off", onednn=False, modes=WITHOUT_XLA),
+        Contender("manyclass in `fit`", "ours", "ours", "fit_with_sgd", BOTH, first_case_only=True),
+        replace(halved, first_case_only=True),
+        _stock("TensorFlow, sampled rows", "partial_fc"),
+        by_rows,
+        _compiled(by_rows.function, compiled=True),
+        *(replace(one, first_case_only=True) for one in dense),
+        _stock("three products in TensorFlow", "three_products", WITHOUT_XLA, "floor"),
+        Contender("three products in PyTorch", "floor", "with_torch", "three_products"),
+    ]
+    targets = [Speedup(4), OverFloor(1.3), Cost("ours without XLA", {"xla": False}, 1.5, ours.name)]
+    targets.append(Cost("float32", {"contender": ours.name}, 0.667, halved.name))
+    cases = [
+        Case(
+            f"batch {batch}, D {dim}",
+            dict(batch=batch, dim=dim, classes=classes, rate=0.1),
+            targets,
+        )
+        for batch, dim in [(128, 512), (512, 128)]
+    ]
+    title = f"Partial FC step: {classes:,} classes, rate 0.1, ArcFace, momentum SGD"
+    return Workload(title, contenders, [*cases, _with_zipf(cases[0])])
+
+
+def top_k(shrink: int) -> Workload:
+    classes, ours = 1_000_000 // shrink, _ours("top_k")
+    contenders = [
+        ours,
+        replace(
+            ours,
+            name="manyclass' scorer, stock ops",
+            modes=WITHOUT_XLA,
+            arguments={"form": "scorer"},
+        ),
+        Contender("faiss", "peer", "with_faiss", "top_k"),
+        Contender("PyTorch", "peer", "with_torch", "top_k"),
+        Contender(
+            "`logits` and `tf.math.top_k`", "peer", "ours", "top_k", WITHOUT_XLA, {"form": "logits"}
+        ),
+        replace(
+            _stock("the products", "query_products", WITHOUT_XLA, "floor"), first_case_only=True
+        ),
+        Contender("one read", "no index", "with_torch", "read_table"),
+    ]
+    sizes = {"dim": 128, "classes": classes}
+    cases = [
+        Case(f"{queries} x {k:,}", sizes | {"queries": queries, "k": k}, targets)
+        for queries, k, targets in [
+            (256, 100, [Speedup(1.5, "faiss"), Speedup(1), OverFloor()]),
+            (1, 10, [Speedup(1)]),
+            (32, classes // 10, [Speedup(1)]),
+        ]
+    ]
+    return Workload(f"Exact top-k, queries x k: D 128, {classes:,} classes", contenders, cases)
+
+
+def pooled(shrink: int) -> Workload:
+    arguments = {"batch": 4096, "size": 20, "dim": 128, "rows": 2_000_000 // shrink}
+    return Workload(
+        "Pooled embedding step: 4,096 bags of 20 Zipf ids, D 128, row-wise Adagrad",
+        [
+            _ours("pooled"),
+            Contender("FBGEMM", "peer", "with_fbgemm", "pooled"),
+            _stock("TensorFlow", "pooled"),
+        ],
+        [Case(f"{arguments['rows']:,} rows", arguments, [Speedup(1.2)])],
+    )
+
+
+def identification(shrink: int) -> Workload:
+    sizes = {"gallery": 1_000_000 // shrink, "probes": 10_000 // shrink, "dim": 128}
+    case = Case(
+        f"{sizes['probes']:,} probes in {sizes['gallery']:,}",
+        sizes,
+        [Limit("MB added", "beyond_inputs_mb", 500)],
+    )
+    return Workload(
+        "Identification: D 128, ranks 1 and 10", [_ours("identification", WITHOUT_XLA)], [case]
+    )
+
+
+def many_labels(shrink: int) -> Workload:
+    many, plain = 500 // shrink, "training, no metric"
+    settings = {
+        plain: {"metrics": []},
+        "training, accuracy": {},
+        "training, no metric, without accidental hits": {
+            "metrics": [],
+            "remove_accidental_hits": True,
+        },
+    }
+    cases = [
+        Case(title, {"labels": many, **more}, [Cost(plain, {"case": plain})])
+        for title, more in settings.items()
+    ]
+    cases += [
+        Case(
+            f"exact, {n} to a row",
+            {"labels": n, "exact": True},
+            [Cost("one label", {"case": "exact, 1 to a row"})],
+        )
+        for n in (1, 20, 200)
+    ]
+    title = f"NCE with {many} labels to a row: batch 256, D 64, 50,000 classes, 500 draws"
+    return Workload(title, [_ours("many_labels", WITHOUT_XLA)], cases)
 
 
 def sampler(shrink: int) -> Workload:
@@ -51,11 +179,16 @@ def sampler(shrink: int) -> Workload:
 def softmax(shrink: int) -> Workload:
     classes = 100_000 // shrink
     floor = Contender("one read and write", "floor", "with_torch", "read_and_write")
-    stock = Contender("TensorFlow", "peer", "with_tensorflow", "softmax", BOTH)
-    targets = [Speedup(2), _over_floor(floor)]
+    stock, targets = _stock("TensorFlow", "softmax"), [Speedup(2), OverFloor()]
     return Workload(
         "Softmax cross entropy: loss and gradient",
-        [_ours("softmax"), stock, *_torch_and_paddle("softmax"), floor],
+        [
+            _ours("softmax"),
+            stock,
+            *_torch_and_paddle("softmax"),
+            _compiled("softmax", compiled=True),
+            floor,
+        ],
         [Case(f"512 x {classes:,}", {"batch": 512, "classes": classes}, targets)],
     )
 
@@ -90,7 +223,7 @@ def kth_value(shrink: int) -> Workload:
         floor,
     ]
     cases = [
-        Case(title, arguments, [Speedup(speedup), _over_floor(floor)])
+        Case(title, arguments, [Speedup(speedup), OverFloor()])
         for title, arguments, speedup in _selections(shrink)
     ]
     return Workload("k-th value", contenders, cases)
@@ -111,12 +244,13 @@ def kth_worst(shrink: int) -> Workload:
 
 def nce(shrink: int) -> Workload:
     classes = 1_000_000 // shrink
-    stock = Contender("Keras, stock ops", "peer", "with_tensorflow", "nce", BOTH)
+    stock = _stock("Keras, stock ops", "nce")
     arguments = {"batch": 4096, "dim": 128, "classes": classes, "negatives": 20}
+    case = Case(f"{classes:,} classes", arguments, [Speedup(3), Speedup(20, "Paddle")])
     return Workload(
         "NCE step: batch 4,096, D 128, 20 negatives each, plain SGD",
-        [_ours("nce"), stock, *_torch_and_paddle("nce")],
-        [Case(f"{classes:,} classes", arguments, [Speedup(3), Speedup(20, "Paddle")])],
+        [_ours("nce"), stock, *_torch_and_paddle("nce"), _compiled("nce", compiled=True)],
+        [case, _with_zipf(case)],
     )
 
 
@@ -124,7 +258,8 @@ def linear(shrink: int) -> Workload:
     batch, dim, classes = 2048, 512, 100_000 // shrink
     contenders = [
         _ours("linear"),
-        Contender("TensorFlow, plain", "peer", "with_tensorflow", "linear", BOTH),
+        _stock("TensorFlow, plain", "linear"),
+        _compiled("linear_compiled"),
         Contender("PyTorch, plain", "peer", "with_torch", "linear"),
         Contender("PyTorch, chunked", "peer", "with_torch", "linear_chunked"),
     ]
@@ -171,7 +306,17 @@ def class_count(shrink: int) -> Workload:
 WORKLOADS = {
     make.__name__: make
     for make in (
-        *(partial_fc, sampler, softmax, kth_value, kth_worst),
+        *(
+            partial_fc,
+            top_k,
+            pooled,
+            many_labels,
+            identification,
+            sampler,
+            softmax,
+            kth_value,
+            kth_worst,
+        ),
         *(nce, linear, alias_table, fixed_sample, class_count),
     )
 }

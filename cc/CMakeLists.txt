@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(manyclass LANGUAGES CXX)
 
-set(MANYCLASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc 12 or 13 is found")
+set(MANYCLASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if an nvcc is found")
 option(MANYCLASS_WERROR "Treat warnings as errors" OFF)
 option(MANYCLASS_EMULATE_CUDA "For tests: add manyclass_emulated, which runs the CUDA kernels on the host" OFF)
 
@@ -24,21 +24,22 @@ target_compile_options(manyclass_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-fno-trapping-math>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MANYCLASS_WERROR}>>:-Werror>")
 
-# The CPU kernels take Highway from TensorFlow's wheel, and nothing else of TensorFlow.
+# The CPU kernels take Highway's headers from TensorFlow's wheel, and nothing else of TensorFlow.
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
 add_library(manyclass_cpu OBJECT ${cpu_sources})
 target_include_directories(manyclass_cpu SYSTEM PRIVATE ${TF_INCLUDE}/external/highway)
 target_link_libraries(manyclass_cpu PRIVATE manyclass_flags)
 
+# tf_ops/_bridge.py compiles the same sources in the same way, for another TensorFlow.
 add_library(tensorflow_headers INTERFACE)
 target_include_directories(tensorflow_headers SYSTEM INTERFACE
   ${TF_INCLUDE} ${TF_INCLUDE}/external/highwayhash ${TF_INCLUDE}/external/farmhash_archive/src)
 target_compile_options(tensorflow_headers INTERFACE ${TF_DEFINITIONS} -DNDEBUG -O1)
 
-file(GLOB bridge_sources CONFIGURE_DEPENDS tensorflow/*.cc)
-list(FILTER bridge_sources EXCLUDE REGEX "build_info|xla_handler")
+file(GLOB bridge_sources CONFIGURE_DEPENDS tensorflow/*.cc ffi/*.cc)
+list(FILTER bridge_sources EXCLUDE REGEX "xla_handler")
 add_library(manyclass_bridge OBJECT ${bridge_sources})
-target_compile_definitions(manyclass_bridge PRIVATE MC_WITH_GPU=$<BOOL:${MANYCLASS_WITH_CUDA}>)
+target_compile_definitions(manyclass_bridge PRIVATE MC_WITH_CPU=1 MC_WITH_CUDA=1)
 target_link_libraries(manyclass_bridge PRIVATE manyclass_flags tensorflow_headers)
 
 if(MANYCLASS_WITH_CUDA)
@@ -48,36 +49,48 @@ if(MANYCLASS_EMULATE_CUDA)
   add_subdirectory(../tests/native/emulation emulation EXCLUDE_FROM_ALL)
 endif()
 
-# Builds `folder`/_manyclass.so, and beside it the description that Python reads before it loads a
-# library that another TensorFlow could not link. The other arguments are the CUDA kernels, if any.
-file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc ffi/*.cc)
+# Builds in `folder` the kernels, which link no TensorFlow; their bridge to this TensorFlow; and the
+# description that Python reads before it loads them. The other arguments are any CUDA kernels.
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cc library/*.cc)
 function(add_op_library target folder architectures)
-  add_library(${target} MODULE ${op_sources} tensorflow/build_info.cc tensorflow/xla_handler.cc)
+  add_library(${target}_kernels SHARED ${op_sources})
+  set_target_properties(${target}_kernels PROPERTIES
+    OUTPUT_NAME manyclass LIBRARY_OUTPUT_DIRECTORY ${folder} CXX_VISIBILITY_PRESET default)
+  target_compile_definitions(${target}_kernels PRIVATE MC_WITH_CPU=1 "MC_WITH_CUDA=$<BOOL:${ARGN}>")
+  target_compile_options(${target}_kernels PRIVATE -O1)
+  target_link_libraries(${target}_kernels PRIVATE manyclass_flags manyclass_cpu ${ARGN})
+  target_link_options(${target}_kernels PRIVATE LINKER:-z,defs
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/library/exports.map)
+
+  add_library(${target} MODULE tensorflow/xla_handler.cc)
   set_target_properties(${target} PROPERTIES
-    PREFIX "" OUTPUT_NAME _manyclass LIBRARY_OUTPUT_DIRECTORY ${folder}
-    SKIP_BUILD_RPATH ON)  # TensorFlow is loaded first.
-  target_compile_definitions(${target} PRIVATE MC_WITH_CPU=1 "MC_WITH_CUDA=$<BOOL:${ARGN}>")
+    PREFIX "" OUTPUT_NAME bridge LIBRARY_OUTPUT_DIRECTORY ${folder}
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)  # TensorFlow is loaded first.
   target_link_directories(${target} PRIVATE ${TF_DIR})
-  # The CUDA runtime must come before TensorFlow, whose stubs would take its calls otherwise.
-  target_link_libraries(${target} PRIVATE manyclass_flags manyclass_cpu manyclass_bridge ${ARGN}
+  target_link_libraries(${target} PRIVATE manyclass_flags manyclass_bridge ${target}_kernels
     tensorflow_headers -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2)
-  target_link_options(${target} PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
-  file(CONFIGURE OUTPUT ${folder}/_manyclass.json CONTENT
-    "{\"tensorflow\": \"${TF_VERSION}\", \"cuda_architectures\": \"${architectures}\"}\n")
+  target_link_options(${target} PRIVATE LINKER:-z,defs)
+  file(CONFIGURE OUTPUT ${folder}/build.json CONTENT
+    "{\"tensorflow\": \"${TF_VERSION}\", \"cuda_architectures\": \"${architectures}\",
+ \"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\"}\n")
 endfunction()
 
 if(MANYCLASS_WITH_CUDA)
-  add_op_library(manyclass ${PROJECT_BINARY_DIR} "${MANYCLASS_ARCHITECTURES}"
-    manyclass_cuda CUDA::cudart_static)
+  add_op_library(manyclass ${PROJECT_BINARY_DIR} "${MANYCLASS_ARCHITECTURES}" manyclass_cuda)
 else()
   add_op_library(manyclass ${PROJECT_BINARY_DIR} "")
 endif()
-install(TARGETS manyclass DESTINATION tf_ops)
-install(FILES ${PROJECT_BINARY_DIR}/_manyclass.json DESTINATION tf_ops)
+install(TARGETS manyclass manyclass_kernels DESTINATION tf_ops/_native)
+install(FILES ${PROJECT_BINARY_DIR}/build.json DESTINATION tf_ops/_native)
+install(DIRECTORY tensorflow ffi DESTINATION tf_ops/_native/source PATTERN "*.cmake" EXCLUDE)
+install(DIRECTORY common ops DESTINATION tf_ops/_native/source FILES_MATCHING PATTERN "*.h")
+install(DIRECTORY cpu cuda DESTINATION tf_ops/_native/source FILES_MATCHING PATTERN "device.h")
 
 if(MANYCLASS_EMULATE_CUDA)
   add_op_library(manyclass_emulated ${PROJECT_BINARY_DIR}/emulated "" manyclass_emulation)
   target_link_libraries(manyclass_emulated PRIVATE manyclass_emulated_xla)
-  target_compile_definitions(manyclass_emulated PRIVATE MC_EMULATE_CUDA=1)
-  set_target_properties(manyclass_emulated PROPERTIES EXCLUDE_FROM_ALL ON)
+  foreach(target manyclass_emulated manyclass_emulated_kernels)
+    target_compile_definitions(${target} PRIVATE MC_EMULATE_CUDA=1)
+    set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON)
+  endforeach()
 endif()

@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.ft2font import FT2Font
 from options import InputError
+from photos import Photos
 from PIL import Image, ImageDraw, ImageFont
 from tqdm import tqdm
 
@@ -67,11 +68,11 @@ def _draw(face: ImageFont.FreeTypeFont, character: str, size: int) -> np.ndarray
     return np.asarray(canvas.crop((x, y, x + size, y + size)))
 
 
-def _render(fonts: Sequence[Path], wanted: range, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _render(fonts: Sequence[Path], wanted: range, size: int) -> dict[str, np.ndarray]:
     faces = [_open(font, size) for font in fonts]
     counts = collections.Counter(code for _, covered in faces for code in covered)
     codes = sorted(code for code, n in counts.items() if n >= LEAST_FONTS and code in wanted)
-    identities, seen = [], set()
+    identities, kept, seen = [], [], set()
     for code in tqdm(codes, "Drawing", unit=" characters", leave=False):
         drawn = [_draw(face, chr(code), size) for face, covered in faces if code in covered]
         photos = {photo.tobytes(): photo for photo in drawn if photo.any()}
@@ -79,6 +80,7 @@ def _render(fonts: Sequence[Path], wanted: range, size: int) -> tuple[np.ndarray
         twin = 2 * len(seen.intersection(photos)) >= len(photos)
         if len(photos) >= LEAST_FONTS and not twin:
             identities.append(list(photos.values()))
+            kept.append(code)
             seen.update(photos)
     if not identities:
         raise InputError(
@@ -86,19 +88,20 @@ def _render(fonts: Sequence[Path], wanted: range, size: int) -> tuple[np.ndarray
             "Give more fonts, or a wider range of characters."
         )
     labels = np.repeat(np.arange(len(identities)), [len(photos) for photos in identities])
-    return np.concatenate(identities)[..., None], labels
+    return {
+        "images": np.concatenate(identities)[..., None],
+        "labels": labels,
+        "codes": np.array(kept),
+    }
 
 
-def load_glyphs(
-    fonts: Sequence[Path], wanted: range, size: int, cache: Path
-) -> tuple[np.ndarray, np.ndarray]:
-    """uint8 images `[N, size, size, 1]` and their labels, drawn once and then kept in `cache`."""
-    recipe = [(str(font), font.stat().st_mtime_ns) for font in fonts], wanted, size
+def load_glyphs(fonts: Sequence[Path], wanted: range, size: int, cache: Path) -> Photos:
+    """Images `[N, size, size, 1]`, drawn once and then kept in `cache`."""
+    recipe = [(str(font), font.stat().st_mtime_ns) for font in fonts], wanted, size, "codes"
     path = cache / f"glyphs-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}.npz"
     if not path.exists():
-        images, labels = _render(fonts, wanted, size)
         unfinished = path.with_suffix(".part.npz")
-        np.savez(unfinished, images=images, labels=labels)
+        np.savez(unfinished, **_render(fonts, wanted, size))
         unfinished.replace(path)
     with np.load(path) as arrays:
-        return arrays["images"], arrays["labels"]
+        return Photos(arrays["images"], arrays["labels"], list(map(chr, arrays["codes"])))

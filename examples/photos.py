@@ -1,18 +1,33 @@
 """A user's own identities: a folder of images for each."""
 
+import itertools
+import math
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from options import InputError
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 BACKDROP = "gray"  # Black and white both show on it.
 
 
-def _read(path: Path, size: int) -> np.ndarray:
+class Photos(NamedTuple):
+    images: np.ndarray  # uint8 `[N, size, size, channels]`, or the paths of files.
+    labels: np.ndarray
+    names: list[str]  # Of the identities, by their labels.
+
+    @property
+    def on_disk(self) -> bool:
+        return self.images.dtype == object
+
+
+def read_photo(path: Path | str, size: int) -> np.ndarray:
     try:
         with Image.open(path) as image:
             upright = ImageOps.exif_transpose(image)
@@ -25,19 +40,92 @@ def _read(path: Path, size: int) -> np.ndarray:
     return np.asarray(Image.alpha_composite(backdrop, square).convert("RGB"))
 
 
-def load_photos(root: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """uint8 images `[N, size, size, 3]` from `root/<identity>/<image>`, and their labels."""
+def find_photos(root: Path) -> Photos:
+    """The paths `root/<identity>/<image>`. It opens no image."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder.")
-    entries = set(root.glob("[!.]*/[!.]*"))
-    files = sorted(entry for entry in entries if entry.suffix.lower() in SUFFIXES)
+    files: dict[str, list[str]] = {}
+    others = []
+    for entry in root.glob("[!.]*/[!.]*"):
+        is_image = entry.suffix.lower() in SUFFIXES
+        (files.setdefault(entry.parent.name, []) if is_image else others).append(str(entry))
     if not files:
         raise InputError(
             f"{root} has no images in subfolders. Make a folder for each identity, as in "
             f"{root / 'name' / '1.jpg'}, with files that end in {', '.join(SUFFIXES)}."
         )
-    if others := entries.difference(files):
+    if others:
         print(f"Skipped {len(others)} other files or folders, like {min(others)}", file=sys.stderr)
-    images = [_read(file, size) for file in tqdm(files, "Reading", unit=" images", leave=False)]
-    _, labels = np.unique([file.parent.name for file in files], return_inverse=True)
-    return np.stack(images), labels
+    names = sorted(files)
+    paths = np.array([path for name in names for path in sorted(files[name])], object)
+    return Photos(paths, np.repeat(np.arange(len(names)), [len(files[n]) for n in names]), names)
+
+
+class Reader:
+    """Reads files as they are needed. It warns of the first that it cannot, and lists all."""
+
+    def __init__(self, size: int, listing: Path) -> None:
+        self.size, self.listing = size, listing
+        self._unreadable: set[str] = set()
+        self._lock = threading.Lock()
+        listing.unlink(missing_ok=True)
+
+    def read(self, path: str) -> np.ndarray | None:
+        try:
+            return None if path in self._unreadable else read_photo(path, self.size)
+        except InputError as error:
+            with (
+                self._lock,
+                self.listing.open("a", encoding="utf-8", errors="surrogateescape") as file,
+            ):
+                if not self._unreadable:
+                    print(
+                        f"warning: {error}. Such files are skipped; see {self.listing}",
+                        file=sys.stderr,
+                    )
+                if path not in self._unreadable:
+                    print(path, file=file)
+                self._unreadable.add(path)
+            return None
+
+    def in_memory(self, photos: Photos) -> Photos:
+        images = list(map(self.read, photos.images))
+        kept = [i for i, image in enumerate(images) if image is not None]
+        return Photos(np.array([images[i] for i in kept]), photos.labels[kept], photos.names)
+
+    def stream(
+        self, photos: Photos, batch_size: int, seed: Callable[[], list[int]], flip: bool
+    ) -> tf.data.Dataset:
+        """An epoch's batches. Their order and their flips follow from `seed()` as it begins."""
+        count = len(photos.labels)
+
+        def choices() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            rng = np.random.default_rng(seed())
+            order = rng.permutation(count)
+            for start in range(0, count, batch_size):
+                places = order[start : start + batch_size]
+                yield places, flip & (rng.random(len(places)) < 0.5)
+
+        def example(place: int, mirrored: bool) -> tuple[np.ndarray, int]:
+            """The next readable one stands in, so that an epoch keeps its number of steps."""
+            for i in itertools.chain(range(place, count), range(place)):
+                if (image := self.read(photos.images[i])) is not None:
+                    return image[:, ::-1] if mirrored else image, photos.labels[i]
+            raise InputError("None of the training images can be read.")
+
+        def batch(places: np.ndarray, mirrored: np.ndarray) -> list[np.ndarray]:
+            return list(map(np.array, zip(*map(example, places, mirrored), strict=True)))
+
+        def shaped(*chosen: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            images, labels = tf.numpy_function(batch, chosen, [tf.uint8, tf.int64])
+            return tf.ensure_shape(images, [None, self.size, self.size, 3]), tf.ensure_shape(
+                labels, [None]
+            )
+
+        example(0, False)
+        specs = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.bool)
+        batches = tf.data.Dataset.from_generator(choices, output_signature=specs)
+        batches = batches.apply(
+            tf.data.experimental.assert_cardinality(math.ceil(count / batch_size))
+        )
+        return batches.map(shaped, num_parallel_calls=4).prefetch(2)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.model import Case, Contender, Cost, Key, Limit, Speedup, Workload
+from benchmarks.model import Case, Contender, Cost, Key, Limit, OverFloor, Speedup, Workload
 from benchmarks.report import number, table, workload_report
 
 OURS = Key("big", "ours", False)
@@ -43,6 +43,12 @@ def test_a_speedup_is_over_the_fastest_true_peer_in_the_same_case():
     assert Speedup(4).read(RESULTS, OURS) == ("speed-up over the fastest peer (fast with XLA)", 4)
     assert Speedup(4, "slow").read(RESULTS, OURS) == ("speed-up over slow", 30)
     assert Speedup(4, "absent").read(RESULTS, OURS) is None
+
+
+def test_the_floor_is_the_fastest_librarys():
+    results = RESULTS | results_of(("big", "products", True, {"ms": 5}))
+    assert OverFloor(1.3).read(results, OURS) == ("time over the floor (products with XLA)", 2)
+    assert OverFloor().read(results, OURS._replace(case="small")) is None
 
 
 def test_a_cost_is_over_the_measurement_that_differs_as_named():

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tf_ops
+from tf_ops import _library
 
-LIBRARY = Path(tf_ops.__file__).with_name("_manyclass.so")
+LIBRARY = _library.KERNELS
 DEFINITIONS = Path(__file__).parents[1] / "cc" / "tensorflow" / "op_definitions.cc"
 ARCHITECTURES = tf_ops.build_info()["cuda_architectures"]
 OPS = re.findall(r'REGISTER_OP\("(Manyclass>\w+)"\)', DEFINITIONS.read_text())
@@ -29,13 +30,13 @@ def output_of(*command):
 
 def test_no_cuda_call_is_left_for_tensorflows_stubs_to_take():
     undefined = output_of("nm", "-D", "-u", "--format=posix", LIBRARY)
-    assert "tensorflow" in undefined
+    assert "dlopen" in undefined
     assert re.findall(r"^_*cu(?:da)?[A-Z]\w*", undefined, re.MULTILINE) == []
 
 
 def test_the_cuda_runtime_is_neither_needed_nor_exported():
     needed = re.findall(r"NEEDED\s+(\S+)", output_of("objdump", "-p", LIBRARY))
-    assert "libtensorflow_framework.so.2" in needed
+    assert "libstdc++.so.6" in needed
     assert [name for name in needed if name.startswith(("libcu", "libnv"))] == []
     exported = output_of("nm", "-D", "--defined-only", "--format=posix", LIBRARY)
     assert re.findall(r"^_*cuda[A-Z]\w*", exported, re.MULTILINE) == []

@@ -94,12 +94,15 @@ def public_methods():
         ("Table", keras.Variable),
         ("Head", keras.Layer),
         ("EmbeddingModel", keras.Model),
-        ("Checkpoint", keras.callbacks.Callback),
+        *(
+            (name, keras.callbacks.Callback)
+            for name in ("Checkpoint", "Verification", "Identification")
+        ),
     ]:
         for method, function in inspect.getmembers(PUBLIC[name], inspect.isfunction):
-            if method[0] != "_" and not hasattr(stock, method):
+            if method[0] != "_" and not hasattr(stock, method) and method != "get_config":
                 methods[f"{name}.{method}"] = function
-    return {**methods, "Verification.true_accept_rate": keras_layers.Verification.true_accept_rate}
+    return methods
 
 
 def test_the_reference_gives_every_public_name_with_its_signature():

@@ -23,6 +23,7 @@ FOLDERS = [
     "heads",
     "saving",
     "training",
+    "evaluation",
 ]
 SOURCES = sorted(path for path in ROOT.glob("keras_layers/*/*.py"))
 

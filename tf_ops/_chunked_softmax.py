@@ -19,23 +19,31 @@ LEAST_CHUNK = 256  # ...unless that would make the matrix products too thin.
 
 
 def fold_chunks(
-    scores: Scores, count: Any, step: Callable[[Any, tf.Tensor, tf.Tensor], Any], state: Any
+    scores: Scores,
+    count: Any,
+    step: Callable[[Any, tf.Tensor, tf.Tensor], Any],
+    state: Any,
+    least: Any = None,
+    multiple: int = 1,
 ) -> Any:
     """Folds `step(state, start, ids)` over `[0, count)` in chunks of one size.
 
-    The last chunk's ids repeat the last class. The state keeps its shapes.
+    The last chunk's ids repeat the last class. The state keeps its shapes. The size is a
+    `multiple`, and about `least` or more.
     """
     # The loop counts in int32, which stays on the host. So must a `count` that is a tensor.
     rows, width = tf.unstack(tf.shape(scores.inputs[0]), 2)
     vectors = scores.tables[0].shape[1:-1].num_elements()
     elements = GPU_TILE_ELEMENTS if has_gpu() else TILE_ELEMENTS
     size = tf.maximum(elements // tf.maximum(rows, width + 1) // vectors, LEAST_CHUNK)
+    size = size if least is None else tf.maximum(size, least)
     if isinstance(count, int) and count > tf.int32.max:
         units, size = -(-count // 2**16), tf.maximum(size, 2**16)
         chunks = -(-units // (size // 2**16))
     else:
         chunks = -(-count // size)
         size = tf.maximum(-(-count // tf.maximum(chunks, 1)), 1)
+    size = -(-size // multiple) * multiple
     offsets, last = tf.cast(tf.range(size), tf.int64), as_int64(count - 1)
 
     def body(chunk: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
@@ -76,7 +84,7 @@ def chunked_stats(
     level = tf.zeros_like(labels, dtype) if level is None else level
 
     def add_stats(stats: tf.Tensor, start: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        tile = tf.stop_gradient(fixed.against(fixed.rows(ids)))
+        tile = tf.stop_gradient(fixed.of_classes(ids))
         return merged(tf.stack([stats, softmax.stats(tile, labels, span(start), level)]))
 
     stats = softmax.stats(tf.zeros([tf.shape(labels)[0], 0], dtype), labels, whole)

@@ -19,7 +19,9 @@ MOST_CLASSES = 200_000  # The kernel holds 512 bytes for each.
 _ROUNDING = 4e-7
 
 _internals.declare_read_only("Manyclass>LinearCrossEntropy")
+_internals.declare_read_only("Manyclass>LinearCrossEntropyGrad")
 tf.no_gradient("Manyclass>LinearCrossEntropy")
+tf.no_gradient("Manyclass>LinearCrossEntropyGrad")
 
 
 def _fuses(scores: Scores) -> bool:
@@ -28,9 +30,7 @@ def _fuses(scores: Scores) -> bool:
         not (others or scores.normalize or scores.link or table.storage) and table.shape.rank == 2
     )
     fits = table.dtype == scores.dtype == tf.float32 and 0 < (table.shape[0] or 0) <= MOST_CLASSES
-    # XLA would copy the table's gradient at the branch, and on a GPU cuBLAS is faster.
-    suits = not _internals.in_xla() and not has_gpu()
-    return plain and fits and suits and _internals.may_need_gradients()
+    return plain and fits and not has_gpu() and _internals.may_need_gradients()
 
 
 def linear_losses(
@@ -61,13 +61,9 @@ def linear_losses(
     more = softmax.cap_and_z_loss
     settings = [softmax.smoothing, *more] if more else softmax.smoothing
 
-    def run(weights: tf.Tensor) -> list[tf.Tensor]:
-        given = inputs, table.source, bias, labels, weights, settings
-        outputs = raw.manyclass_linear_cross_entropy(*given, softmax.ignore_index, table.frozen)
-        return list(map(tf.stop_gradient, outputs))
-
-    loss, plain_loss, rank, *found = run(guess)
-
+    given, options = (inputs, table.source, bias, labels), (softmax.ignore_index, table.frozen)
+    outputs = raw.manyclass_linear_cross_entropy(*given, guess, settings, *options)
+    loss, plain_loss, rank, *found = map(tf.stop_gradient, outputs)
     sources = [inputs, *(w.gradient_target() for w in scores.weights[table.frozen :])]
 
     def gradients(upstream: tf.Tensor) -> list[tf.Tensor]:
@@ -75,10 +71,11 @@ def linear_losses(
         wanted, had = (tf.cast(x, tf.float64) for x in (upstream, guess))
         factor = tf.math.divide_no_nan(tf.reduce_sum(wanted * had), tf.reduce_sum(had * had))
         right = tf.reduce_all(tf.abs(wanted - factor * had) <= _ROUNDING * tf.abs(wanted))
-        factor = tf.where(right, tf.cast(factor, tf.float32), 1.0)
-        for_inputs, for_table, for_bias = (
-            factor * x for x in tf.cond(right, lambda: found, lambda: run(upstream)[3:])
+        factor = tf.where(right, tf.cast(factor, tf.float32), 0.0)
+        outputs = raw.manyclass_linear_cross_entropy_grad(
+            *given, upstream, settings, factor, *found, *options
         )
+        for_table, for_inputs, for_bias = map(tf.stop_gradient, outputs)
         for_biases = [tf.reshape(for_bias, scores.bias.dense_shape())] if scores.bias else []
         for_weights = [for_table, *for_biases][table.frozen :]
         return first_order_only([for_inputs, *for_weights], [*sources, upstream])

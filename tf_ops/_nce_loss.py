@@ -103,7 +103,7 @@ def nce_rows(
     costs = NceCosts(noise, tf.shape(negatives)[-1], activation, true.ignore_index)
     removed = None
     if remove_hits:
-        removed = tf.where(true.hits(negatives), tf.constant(IMPOSSIBLE, dtype), 0)
+        removed = tf.where(true.hits(negatives, classes), tf.constant(IMPOSSIBLE, dtype), 0)
 
     def gathered(
         inputs: Sequence[tf.Tensor], labels: tf.Tensor, others: tf.Tensor, removed: Any
@@ -140,7 +140,7 @@ def nce_rows(
         negative_loss, negative_scores = gathered(scores.inputs, no_labels, negatives, removed)
     else:
         ids = tf.ensure_shape(usable, negatives.shape)
-        z = tf.cast(scores.against(scores.rows(ids)), dtype)
+        z = tf.cast(scores.of_classes(ids), dtype)
         z = z if removed is None else z + removed
         negative_loss, negative_scores = costs.of_negatives(z, negatives, ids), tf.stop_gradient(z)
     loss = true.collect(true_loss) + negative_loss

@@ -11,22 +11,9 @@ import tensorflow as tf
 from tf_ops._arguments import check_dtype, sum_along, wide
 from tf_ops._gather_rows import RowSource
 from tf_ops._kth_value import kth_value
+from tf_ops._row_scores import multiplies_natively, row_scores, stock_scores, unit_vectors
 
 _ROUNDINGS = 8
-_LEAST_SQUARED_NORM = 1e-24
-
-
-def _native_best(scores: tf.Tensor) -> tf.Tensor:
-    return kth_value(scores, scores.shape[-1])[0]
-
-
-def unit_vectors(vectors: tf.Tensor) -> tf.Tensor:
-    """Normalises the last axis, in float32 at least. A zero vector stays, with gradient 1."""
-    vectors = tf.cast(vectors, wide(vectors.dtype))
-    squares = tf.reduce_sum(tf.square(vectors), -1, keepdims=True)
-    return vectors * tf.math.rsqrt(
-        tf.where(squares < _LEAST_SQUARED_NORM, tf.ones_like(squares), squares)
-    )
 
 
 def norms_of(vectors: tf.Tensor) -> tf.Tensor:
@@ -52,7 +39,7 @@ class Scores:
     bias: RowSource | None = None
     normalize: bool = False  # Whether the tables' vectors are scaled to unit length.
     link: Callable[[tf.Tensor], tf.Tensor] | None = None
-    best: Callable[[tf.Tensor], tf.Tensor] = _native_best
+    stock: bool = False  # Whether to keep to TensorFlow's own ops.
 
     @property
     def dtype(self) -> tf.DType:
@@ -78,15 +65,29 @@ class Scores:
         """With zeros for the other inputs, so that a NaN in padding reaches no gradient."""
         return self.with_inputs([rows_or_zeros(kept, x) for x in self.inputs])
 
+    def best(self, scores: tf.Tensor) -> tf.Tensor:
+        """Of each class's several vectors, along the last axis."""
+        return tf.reduce_max(scores, -1) if self.stock else kth_value(scores, scores.shape[-1])[0]
+
+    def of_classes(self, ids: tf.Tensor) -> tf.Tensor:
+        """`against(rows(ids))`, without a copy of the rows where our kernel multiplies."""
+        if self.stock or not all(map(multiplies_natively, self.inputs, self.tables)):
+            return self.against(self.rows(ids))
+
+        def product(inputs: tf.Tensor, table: RowSource) -> tf.Tensor:
+            found = row_scores(inputs, table, ids, self.normalize)
+            return found if table.shape.rank == 2 else self.best(found)
+
+        bias = [self.bias.gather(ids, wide(self.dtype))] if self.bias else []
+        return self._combine(product, [*self.tables, *bias])
+
     def against(self, rows: Sequence[tf.Tensor]) -> tf.Tensor:
         """Every input against every class of `rows`: `[B, n]`."""
 
         def product(inputs: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-            if rows.shape.rank == 2:
-                return tf.matmul(inputs, rows, transpose_b=True)
-            flat = tf.matmul(inputs, tf.reshape(rows, [-1, rows.shape[2]]), transpose_b=True)
-            shape = [tf.shape(inputs)[0], tf.shape(rows)[0], rows.shape[1]]
-            return self.best(tf.reshape(flat, shape))
+            native = not self.stock and multiplies_natively(inputs, rows)
+            found = row_scores(inputs, RowSource.of(rows)) if native else stock_scores(inputs, rows)
+            return found if rows.shape.rank == 2 else self.best(found)
 
         return self._combine(product, rows)
 
@@ -111,7 +112,7 @@ class Scores:
         ends = tf.stack([self.paired(rows, -slack), self.paired(rows, slack)], -1)
         return tf.stop_gradient(tf.cast(ends, wide(self.dtype)))
 
-    def _combine(self, product: Callable[..., tf.Tensor], rows: Sequence[tf.Tensor]) -> tf.Tensor:
+    def _combine(self, product: Callable[..., tf.Tensor], rows: Sequence[Any]) -> tf.Tensor:
         total = functools.reduce(tf.add, map(product, self.inputs, rows))
         if self.bias or self.link:  # A half type is too coarse at the size of a log-probability.
             total = tf.cast(total, wide(self.dtype))

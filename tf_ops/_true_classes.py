@@ -12,6 +12,8 @@ from tf_ops._internals import in_xla
 from tf_ops._pool_rows import bags_of
 from tf_ops._sparse_gradients import sum_rows
 
+_FEW = 8  # Up to so many labels in a row, comparing all pairs is faster than searching.
+
 
 @dataclasses.dataclass(frozen=True)
 class TrueClasses:
@@ -128,10 +130,14 @@ class TrueClasses:
         lines = dataclasses.replace(self, ids=ids, rows=rows, gains=tf.stop_gradient(merged.values))
         return lines.without(merged.indices < 0)
 
+    def keys(self, num_classes: int) -> tf.Tensor:
+        """Each distinct `row * num_classes + id` in ascending order, and then -1."""
+        lines = self.one_by_one()
+        return lines._by_keys(tf.zeros([tf.size(lines.ids), 0]), num_classes).indices
+
     def contains(self, rows: tf.Tensor, ids: tf.Tensor, num_classes: int) -> tf.Tensor:
         """Whether each of these rows has that class, for tensors that broadcast together."""
-        lines, last = self.one_by_one(), tf.constant([INT64_MAX], tf.int64)
-        keys = lines._by_keys(tf.zeros([tf.size(lines.ids), 0]), num_classes).indices
+        keys, last = self.keys(num_classes), tf.constant([INT64_MAX], tf.int64)
         keys, wanted = (
             tf.concat([tf.where(keys < 0, last, keys), last], 0),
             rows * num_classes + ids,
@@ -166,15 +172,14 @@ class TrueClasses:
         starts = tf.cumsum(self.collect(tf.ones_like(positions)), exclusive=True)
         return tf.cast(positions - self.spread(starts), values.dtype)
 
-    def hits(self, negatives: tf.Tensor) -> tf.Tensor:
+    def hits(self, negatives: tf.Tensor, num_classes: int) -> tf.Tensor:
         """`[B, K]`: which negatives, `[B, K]` or `[K]`, are true classes of their row."""
         negatives = negatives[None] if negatives.shape.rank == 1 else negatives
-        same = tf.equal(self.ids[:, :, None], self._per_line(negatives)[:, None, :])
-        found = tf.reduce_any(same & self.present[:, :, None], 1)
-        return found if self.rows is None else self.collect(tf.cast(found, tf.float32)) > 0
-
-    def _per_line(self, negatives: tf.Tensor) -> tf.Tensor:
-        return negatives if negatives.shape[0] == 1 else self.spread(negatives)
+        if self.rows is not None or self.ids.shape[1] not in range(_FEW + 1):
+            rows = tf.cast(tf.range(self.num_rows), tf.int64)[:, None]
+            return self.contains(rows, negatives, num_classes)
+        same = tf.equal(self.ids[:, :, None], negatives[:, None, :])
+        return tf.reduce_any(same & self.present[:, :, None], 1)
 
 
 def _search(keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:

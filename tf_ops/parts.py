@@ -26,12 +26,13 @@ from tf_ops._devices import checked, has_gpu, host_sees_values
 from tf_ops._fused_softmax import linear_losses
 from tf_ops._gather_rows import RowSource, check_ids, filled_table
 from tf_ops._gradients import with_gradient
-from tf_ops._internals import in_saving, in_xla, local_variable
+from tf_ops._internals import in_saving, in_xla, local_variable, may_need_gradients
 from tf_ops._margins import as_margins, with_margins
 from tf_ops._nce_loss import ACTIVATIONS, NceCosts, nce_rows
 from tf_ops._noise_sample import draw, log_expected_count, noise_of, tables_of
 from tf_ops._pool_rows import bags_of, pool_rows
-from tf_ops._scores import Scores, norms_of, rows_or_zeros, unit_vectors
+from tf_ops._row_scores import unit_vectors
+from tf_ops._scores import Scores, norms_of, rows_or_zeros
 from tf_ops._softmax import TARGET, RowLosses, Softmax, capped, check_labels, merged, span_of
 from tf_ops._sparse_gradients import (
     OuterSlices,
@@ -41,5 +42,6 @@ from tf_ops._sparse_gradients import (
     squared_norm,
     sum_rows,
 )
+from tf_ops._top_scores import selects_while_scoring, top_rows, top_scores
 from tf_ops._true_classes import TrueClasses, take
 from tf_ops._update_rows import fill_rows, update_rows

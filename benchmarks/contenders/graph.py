@@ -55,3 +55,13 @@ def time_training(
 
     step.get_concrete_function(*next(batches))
     clock.repeat(lambda: step(*next(batches)))
+
+
+def time_pooling(
+    clock: Clock, xla: bool, step: Callable, batch: int, size: int, dim: int, rows: int
+) -> None:
+    """`step` takes bags of ids, and the gradient of their sums."""
+    compiled, bags = tf.function(step, jit_compile=xla), inputs.bags(tf.constant, batch, size, rows)
+    upstream = tf.constant(inputs.normal(batch, dim))
+    compiled.get_concrete_function(next(bags), upstream)
+    clock.repeat(lambda: compiled(next(bags), upstream))

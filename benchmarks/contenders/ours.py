@@ -10,7 +10,7 @@ import keras_layers
 import tf_ops
 from benchmarks import inputs
 from benchmarks.clock import Clock
-from benchmarks.contenders.graph import time_function, time_gradients, time_training
+from benchmarks.contenders.graph import time_function, time_gradients, time_pooling, time_training
 
 VERSION = f"manyclass on {tf_ops.build_info()['simd']}"
 
@@ -58,8 +58,10 @@ def _time_head(clock: Clock, xla: bool, head: Any, optimizer: Any, *sizes: int) 
     time_training(clock, xla, losses, head.trainable_weights, optimizer, sizes)
 
 
-def partial_fc(clock: Clock, xla: bool, batch: int, dim: int, classes: int, rate: float) -> None:
-    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim)
+def partial_fc(
+    clock: Clock, xla: bool, batch: int, dim: int, classes: int, rate: float, policy: Any = None
+) -> None:
+    head = keras_layers.PartialFC(classes, rate, embedding_dim=dim, dtype=policy)
     optimizer = keras_layers.LazySGD(inputs.LEARNING_RATE, inputs.MOMENTUM)
     _time_head(clock, xla, head, optimizer, batch, dim, classes)
 
@@ -77,6 +79,62 @@ def fit_with_adamw(clock: Clock, xla: bool, classes: int, samples: int, **sizes:
 def nce(clock: Clock, xla: bool, batch: int, dim: int, classes: int, negatives: int) -> None:
     head = keras_layers.NCE(classes, negatives, embedding_dim=dim)
     _time_head(clock, xla, head, keras_layers.LazySGD(inputs.LEARNING_RATE), batch, dim, classes)
+
+
+def pooled(clock: Clock, xla: bool, rows: int, dim: int, **sizes: int) -> None:
+    layer = keras_layers.Embedding(rows, dim, combiner="sum")
+    optimizer = keras_layers.LazyAdagrad(inputs.LEARNING_RATE, row_wise=True)
+    layer.build()
+    optimizer.build(layer.weights)
+
+    def step(ids: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            sums = layer(ids)
+        optimizer.apply(tape.gradient(sums, layer.weights, upstream), layer.weights)
+        return sums
+
+    time_pooling(clock, xla, step, rows=rows, dim=dim, **sizes)
+
+
+def top_k(
+    clock: Clock, xla: bool, queries: int, dim: int, classes: int, k: int, form: str = ""
+) -> None:
+    head = keras_layers.LinearSoftmax(
+        classes,
+        use_bias=False,
+        embedding_dim=dim,
+        table_initializer=keras.initializers.RandomNormal(0, 1),
+    )
+    model = keras_layers.EmbeddingModel(
+        keras.Sequential([keras.Input([dim]), keras.layers.Identity()]), head
+    )
+    forms = {"scorer": model.scorer(k), "logits": lambda x: tf.math.top_k(head.logits(x), k)}
+    best = forms.get(form, lambda x: head.top_k(x, k))
+    time_function(clock, xla, lambda x: best(x), inputs.normal(queries, dim))
+
+
+def identification(clock: Clock, xla: bool, gallery: int, probes: int, dim: int) -> None:
+    def batch(i: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.random.stateless_normal([100, dim], [i, 0]), 100 * i + tf.range(
+            100, dtype=tf.int64
+        )
+
+    known = tf.data.Dataset.range(gallery // 100).map(batch).rebatch(4000)
+    asked = tf.data.Dataset.range(0, gallery // 100, gallery // probes).map(batch)
+    check = keras_layers.Identification(known, None, asked, None, k=[1, 10])
+    clock.repeat(
+        lambda: np.testing.assert_equal(check.evaluate(keras.layers.Identity())["val_rank_1"], 1)
+    )
+
+
+def many_labels(
+    clock: Clock, xla: bool, labels: int, exact: bool = False, metrics: Any = None, **options: Any
+) -> None:
+    backbone = keras.Sequential([keras.Input([64]), keras.layers.LayerNormalization()])
+    model = keras_layers.EmbeddingModel(backbone, keras_layers.NCE(50_000, 500, **options))
+    model.compile("sgd", metrics=metrics, jit_compile=xla)
+    batch = inputs.normal(256, 64), inputs.labels(256 * labels, 50_000).reshape(256, labels)
+    clock.repeat(lambda: (model.test_on_batch if exact else model.train_on_batch)(*batch))
 
 
 def sampler(clock: Clock, xla: bool, batch: int, classes: int, samples: int) -> None:

@@ -3,11 +3,12 @@
 import math
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from benchmarks import inputs
 from benchmarks.clock import Clock
-from benchmarks.contenders.graph import time_function, time_gradients, time_training
+from benchmarks.contenders.graph import time_function, time_gradients, time_pooling, time_training
 
 VERSION = f"TensorFlow {tf.__version__}, Keras {keras.__version__}"
 
@@ -20,6 +21,67 @@ def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
+def _arcface(cosines: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    own = tf.stack([tf.range(len(labels), dtype=labels.dtype), labels], 1)
+    angles = tf.acos(tf.clip_by_value(tf.gather_nd(cosines, own), -0.999999, 0.999999))
+    cosines = tf.tensor_scatter_nd_update(cosines, own, tf.cos(angles + inputs.ARCFACE_MARGIN))
+    return _cross_entropy(inputs.ARCFACE_SCALE * cosines, labels)
+
+
+def partial_fc(clock: Clock, xla: bool, batch: int, dim: int, classes: int, rate: float) -> None:
+    table, velocity = _table(classes, dim).value, tf.Variable(tf.zeros([classes, dim]))
+    batches = inputs.batches(tf.constant, batch, dim, classes)
+
+    @tf.function(jit_compile=xla)
+    def step(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        keys = tf.tensor_scatter_nd_update(
+            tf.random.uniform([classes]), labels[:, None], tf.fill([batch], 2.0)
+        )
+        sampled = tf.math.top_k(keys, math.ceil(rate * classes), sorted=False).indices
+        places = tf.scatter_nd(sampled[:, None], tf.range(len(sampled)), [classes])
+        centers = tf.gather(table, sampled)
+        with tf.GradientTape() as tape:
+            tape.watch([x, centers])
+            products = tf.matmul(tf.math.l2_normalize(x, 1), centers, transpose_b=True)
+            cosines = products * tf.math.rsqrt(tf.reduce_sum(tf.square(centers), 1))
+            loss = tf.reduce_mean(_arcface(cosines, tf.gather(places, labels)))
+        for_backbone, gradient = tape.gradient(loss, [x, centers])
+        moved = inputs.MOMENTUM * tf.gather(velocity, sampled) - inputs.LEARNING_RATE * gradient
+        velocity.scatter_update(tf.IndexedSlices(moved, sampled))
+        table.scatter_add(tf.IndexedSlices(moved, sampled))
+        return for_backbone
+
+    step.get_concrete_function(*next(batches))
+    clock.repeat(lambda: step(*next(batches)))
+
+
+def pooled(clock: Clock, xla: bool, batch: int, size: int, dim: int, rows: int) -> None:
+    table, squares = _table(rows, dim).value, tf.Variable(tf.fill([rows], 0.1))
+
+    def step(ids: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        sums = tf.reduce_sum(tf.gather(table, ids), 1)
+        distinct, places = tf.unique(tf.reshape(ids, [-1]))
+        gradient = tf.math.unsorted_segment_sum(
+            tf.repeat(upstream, size, 0), places, tf.size(distinct)
+        )
+        squares.scatter_add(tf.IndexedSlices(tf.reduce_mean(gradient**2, 1), distinct))
+        rates = inputs.LEARNING_RATE * tf.math.rsqrt(
+            tf.gather(squares, distinct) + inputs.ADAGRAD_EPSILON
+        )
+        table.scatter_sub(tf.IndexedSlices(rates[:, None] * gradient, distinct))
+        return sums
+
+    time_pooling(clock, xla, step, batch, size, dim, rows)
+
+
+def query_products(clock: Clock, xla: bool, queries: int, dim: int, classes: int, k: int) -> None:
+    """In blocks, so that the floor does not pay for a matrix of all scores."""
+    blocks = np.array_split(inputs.normal(classes, dim), math.ceil(classes * queries / 2**21))
+    product = tf.function(lambda x, block: tf.matmul(x, block, transpose_b=True))
+    x, blocks = tf.constant(inputs.normal(queries, dim)), list(map(tf.constant, blocks))
+    clock.repeat(lambda: [product(x, block).shape for block in blocks])
+
+
 def full_softmax(clock: Clock, xla: bool, batch: int, dim: int, classes: int, rate: float) -> None:
     table = _table(classes, dim)
 
@@ -27,10 +89,7 @@ def full_softmax(clock: Clock, xla: bool, batch: int, dim: int, classes: int, ra
         # Scaling the products spares a normalised copy of the table.
         products = tf.matmul(tf.math.l2_normalize(x, 1), table.value, transpose_b=True)
         cosines = products * tf.math.rsqrt(tf.reduce_sum(tf.square(table.value), 1))
-        own = tf.stack([tf.range(batch, dtype=labels.dtype), labels], 1)
-        angles = tf.acos(tf.clip_by_value(tf.gather_nd(cosines, own), -0.999999, 0.999999))
-        cosines = tf.tensor_scatter_nd_update(cosines, own, tf.cos(angles + inputs.ARCFACE_MARGIN))
-        return _cross_entropy(inputs.ARCFACE_SCALE * cosines, labels)
+        return _arcface(cosines, labels)
 
     optimizer = keras.optimizers.SGD(inputs.LEARNING_RATE, inputs.MOMENTUM)
     time_training(clock, xla, losses, [table], optimizer, (batch, dim, classes))

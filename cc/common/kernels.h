@@ -11,7 +11,9 @@
 #include "common/nce_loss.h"
 #include "common/noise_sample.h"
 #include "common/pool_rows.h"
+#include "common/row_scores.h"
 #include "common/softmax_cross_entropy.h"
+#include "common/top_scores.h"
 #include "common/update_rows.h"
 
 #define MC_FOR_EACH_KERNEL(X) \
@@ -25,11 +27,14 @@
   X(KthValue)                 \
   X(KthValueGrad)             \
   X(LinearCrossEntropy)       \
+  X(LinearCrossEntropyGrad)   \
   X(NceIds)                   \
   X(NceLoss)                  \
   X(NceLossGrad)              \
   X(NoiseSample)              \
   X(PoolRows)                 \
+  X(RowScores)                \
+  X(RowScoresGrad)            \
   X(SoftCrossEntropy)         \
   X(SoftCrossEntropyGrad)     \
   X(SoftmaxCrossEntropy)      \
@@ -37,6 +42,8 @@
   X(SoftmaxStats)             \
   X(SquareRows)               \
   X(SumRows)                  \
+  X(TopRows)                  \
+  X(TopScores)                \
   X(UpdateOuterRows)          \
   X(UpdateRows)
 

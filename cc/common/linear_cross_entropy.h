@@ -54,6 +54,20 @@ struct LinearCrossEntropyArgs {
   }
 };
 
+// The gradients for other `weights` than an earlier call guessed. If they are `factor` times those,
+// a device may scale the earlier gradients; 0 says that they are not.
+struct LinearCrossEntropyGradArgs {
+  LinearCrossEntropyArgs again;  // Its `for_table` starts as the earlier one. It has no losses.
+  const float *factor, *earlier_for_inputs, *earlier_for_bias;
+
+  // `room` takes three numbers for each row.
+  LinearCrossEntropyArgs WithLosses(float* room) const {
+    LinearCrossEntropyArgs args = again;
+    args.loss = room, args.plain_loss = room + args.rows, args.ahead = room + 2 * args.rows;
+    return args;
+  }
+};
+
 }  // namespace manyclass
 
 #endif  // MANYCLASS_COMMON_LINEAR_CROSS_ENTROPY_H_

@@ -6,61 +6,14 @@
 #define HWY_TARGET_INCLUDE "cpu/linear_cross_entropy.cc"
 #include "hwy/foreach_target.h"
 
-#include "cpu/simd-inl.h"
+#include "cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kRows = kLinearRows, kStep = kLanes<float>;
-// A tile of a product stays in registers, of which only AVX-512 has 32.
-constexpr int kHeight = 6, kVectors = kStep == 16 ? 4 : 2, kWidth = kVectors * kStep;
+constexpr int64_t kRows = kLinearRows;
 constexpr int64_t kChunk = 16 * kHeight;  // Classes whose logits stay in cache between two uses.
-
-struct Strided {
-  const float* data;
-  int64_t down, across;
-};
-
-// c = a * b or c += a * b, for a [height, depth] and b [depth, width], up to kHeight and kWidth.
-// The rows of b are readable for all of kWidth. Each step of depth asks for a line from `soon` on.
-template <bool kAdds>
-HWY_NOINLINE void Tile(Strided a, const float* b, int64_t b_stride, float* c, int64_t c_stride,
-                       int64_t height, int64_t depth, int64_t width, const float* soon,
-                       int64_t soon_stride) {
-  Vec<float> sums[kHeight][kVectors];
-  const float* rows[kHeight];
-#pragma GCC unroll 8
-  for (int i = 0; i < kHeight; ++i) {
-    const int64_t row = std::min<int64_t>(i, height - 1);
-    rows[i] = a.data + row * a.down;
-    if (kAdds) PrefetchRow(c + row * c_stride, kWidth);
-#pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Splat(0.f);
-  }
-  for (int64_t k = 0, at = 0; k < depth; ++k, at += a.across, b += b_stride, soon += soon_stride) {
-    __builtin_prefetch(soon, 0, 2);
-    Vec<float> parts[kVectors];
-#pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) parts[j] = Load(b + j * kStep, All());
-#pragma GCC unroll 8
-    for (int i = 0; i < kHeight; ++i) {
-      const auto factor = Splat(rows[i][at]);
-#pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, parts[j], sums[i][j]);
-    }
-  }
-  HWY_ALIGN float tile[kHeight][kWidth];
-#pragma GCC unroll 8
-  for (int i = 0; i < kHeight; ++i) {
-#pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) Store(sums[i][j], tile[i] + j * kStep, All());
-  }
-  for (int64_t i = 0; i < height; ++i) {
-    kAdds ? AddScaled(tile[i], 1, width, c + i * c_stride)
-          : Scale(tile[i], 1, width, c + i * c_stride);
-  }
-}
 
 // Up to kRows rows of the batch. Arrays of rows are padded to `lanes` with rows that do not count.
 struct Block {
@@ -86,27 +39,34 @@ struct Block {
         if (d < width) transposed[(r / kWidth * width + d) * kWidth + r % kWidth] = x;
       }
     }
+    Soon none;
     // By the arithmetic of the other scores, so that equal rows of the table tie.
     for (int64_t r = 0; r < count; ++r) {
       if (!rows.Counts(r)) continue;
       const float* own = args.table + rows.labels[r] * width;
       float scores[kWidth];
-      Tile<false>({own, width, 1}, transposed + r / kWidth * kWidth * width, kWidth, scores, kWidth,
-                  1, width, kWidth, own, 0);
+      Multiply({own, width, 1}, transposed + r / kWidth * kWidth * width, kWidth, scores, kWidth, 1,
+               width, false, none);
       own_score[r] = scores[r % kWidth] + args.bias[rows.labels[r]];
     }
+  }
+
+  void AskForNext(int64_t first, bool for_table, Soon& soon) const {
+    const int64_t bytes = std::min(kChunk, args.classes - first) * sizeof(float);
+    soon.Add(args.table + first * args.width, bytes * args.width);
+    soon.Add(logits + first * kRows, bytes * kRows);
+    if (for_table) soon.Add(args.for_table + first * args.width, bytes * args.width);
   }
 
   // Finds the logits of the classes [begin, end), and merges their statistics into `stats`.
   void Forward(int64_t begin, int64_t end, RowStats<float>* stats) const {
     const int64_t width = args.width;
+    Soon soon;
+    AskForNext(end, false, soon);
+    soon.SpreadOver(kChunk / kHeight * width * lanes / kWidth);
     for (int64_t r = 0; r < lanes; r += kWidth) {
-      for (int64_t c = begin; c < end; c += kHeight) {
-        const float* rows = args.table + c * width;
-        Tile<false>({rows, width, 1}, transposed + r * width, kWidth, logits + c * kRows + r, kRows,
-                    std::min<int64_t>(kHeight, end - c), width, kWidth, rows + kHeight * width,
-                    kHeight);
-      }
+      Multiply({args.table + begin * width, width, 1}, transposed + r * width, kWidth,
+               logits + begin * kRows + r, kRows, end - begin, width, false, soon);
     }
     const auto nothing = Splat<float>(-INFINITY), zero = Splat(0.f), one = Splat(1.f);
     const float cap = args.Settings().cap;
@@ -149,7 +109,6 @@ struct Block {
     const float cap = args.Settings().cap;
     for (int64_t c = begin; c < end; ++c) {
       auto total = Splat(0.f);
-      PrefetchRow(logits + (c + 8) * kRows, kRows);
       for (int64_t r = 0; r < lanes; r += kStep) {
         const auto labels = Load(label + r, All());
         const auto logit = Load(logits + c * kRows + r, All());
@@ -164,21 +123,24 @@ struct Block {
       }
       args.for_bias[c] += Sum(total);
     }
-    for (int64_t c = begin; c < end && !args.frozen; c += kHeight) {
-      for (int64_t d = 0; d < width; d += kWidth) {
-        Tile<true>({logits + c * kRows, kRows, 1}, panels + d * kRows, kWidth,
-                   args.for_table + c * width + d, width, std::min<int64_t>(kHeight, end - c),
-                   count, std::min<int64_t>(kWidth, width - d),
-                   args.table + c * width + d * kHeight, kHeight * kWidth / kRows + 1);
+    Soon soon;
+    AskForNext(end, !args.frozen, soon);
+    soon.SpreadOver((2 - args.frozen) * kChunk / kHeight * width * lanes / kWidth);
+    for (int64_t d = 0; d < width && !args.frozen; d += kWidth) {
+      const Strided slopes = {logits + begin * kRows, kRows, 1};
+      float* to = args.for_table + begin * width + d;
+      if (d + kWidth <= width) {
+        Multiply(slopes, panels + d * kRows, kWidth, to, width, end - begin, count, true, soon);
+        continue;
       }
+      HWY_ALIGN float rest[kChunk][kWidth];
+      Multiply(slopes, panels + d * kRows, kWidth, rest[0], kWidth, end - begin, count, false,
+               soon);
+      for (int64_t c = 0; c < end - begin; ++c) AddScaled(rest[c], 1, width - d, to + c * width);
     }
-    for (int64_t d = 0; d < width; d += kHeight) {
-      for (int64_t r = 0; r < lanes; r += kWidth) {
-        const float* column = args.table + begin * width + d;
-        Tile<true>({column, 1, width}, logits + begin * kRows + r, kRows,
-                   for_inputs + d * kRows + r, kRows, std::min<int64_t>(kHeight, width - d),
-                   end - begin, kWidth, column, 0);
-      }
+    for (int64_t r = 0; r < lanes; r += kWidth) {
+      Multiply({args.table + begin * width, 1, width}, logits + begin * kRows + r, kRows,
+               for_inputs + r, kRows, width, end - begin, true, soon);
     }
   }
 };
@@ -237,6 +199,22 @@ void LinearCrossEntropy(const Device& device, const LinearCrossEntropyArgs& args
   }
 }
 
+void LinearCrossEntropyGrad(const Device& device, const LinearCrossEntropyGradArgs& args) {
+  const LinearCrossEntropyArgs& again = args.again;
+  const float factor = *args.factor;
+  if (factor == 0) {
+    return LinearCrossEntropy(device, args.WithLosses(device.scratch.Take<float>(3 * again.rows)));
+  }
+  const auto scale = [&](const float* from, int64_t count, float* to) HWY_ATTR {
+    device.For(count, 1, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      Scale(from + begin, factor, end - begin, to + begin);
+    });
+  };
+  scale(again.for_table, again.TableGradientBytes() / sizeof(float), again.for_table);
+  scale(args.earlier_for_inputs, again.rows * again.width, again.for_inputs);
+  scale(args.earlier_for_bias, again.classes, again.for_bias);
+}
+
 }  // namespace
 }  // namespace manyclass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -244,5 +222,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace manyclass::cpu {
 MC_DISPATCH(LinearCrossEntropy)
+MC_DISPATCH(LinearCrossEntropyGrad)
 }  // namespace manyclass::cpu
 #endif

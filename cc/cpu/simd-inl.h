@@ -11,15 +11,6 @@
 #include "cpu/device.h"
 #include "hwy/highway.h"
 
-// Defines the kernel's Run, which calls the best target's function `Name`.
-#ifndef MC_DISPATCH
-#define MC_DISPATCH(Name)                                  \
-  HWY_EXPORT(Name);                                        \
-  void Run(const Device& device, const Name##Args& args) { \
-    HWY_DYNAMIC_DISPATCH(Name)(device, args);              \
-  }
-#endif
-
 HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 

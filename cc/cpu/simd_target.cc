@@ -1,5 +1,9 @@
 #include "cpu/targets.h"
 
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/simd_target.cc"
 #include "hwy/foreach_target.h"
@@ -10,41 +14,60 @@ HWY_BEFORE_NAMESPACE();
 namespace manyclass::cpu::HWY_NAMESPACE {
 namespace {
 
-int64_t CompiledFor() { return HWY_TARGET; }
+const char* CompiledFor() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
 }  // namespace manyclass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
+// Highway's assertions call this, which is otherwise in its library.
+void hwy::Abort(const char* file, int line, const char* format, ...) {
+  std::fprintf(stderr, "%s:%d: %s\n", file, line, format);
+  std::abort();
+}
+
 namespace manyclass::cpu {
 namespace {
 
-std::vector<int64_t> Targets() {
-  // Asked only once, because hwy::SupportedTargets() points the dispatch back at the best target.
-  static const int64_t supported = hwy::SupportedTargets() & HWY_TARGETS;
-  std::vector<int64_t> targets;
-  for (int64_t rest = supported; rest != 0; rest &= rest - 1) targets.push_back(rest & -rest);
-  return targets;
+const char* (*const kNames[])() = MC_BY_TARGET(CompiledFor);
+
+#if defined(__x86_64__)
+#define MC_HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature) != 0)
+#else
+#define MC_HAS(feature) false
+#endif
+
+bool Runs(int target) {
+  const bool avx2 = MC_HAS("avx2") && MC_HAS("fma") && MC_HAS("bmi2");  // All such have F16C.
+  const bool avx3 = avx2 && MC_HAS("avx512f") && MC_HAS("avx512vl") && MC_HAS("avx512dq") &&
+                    MC_HAS("avx512bw") && MC_HAS("avx512cd");
+  return kNames[target] != nullptr && (target == kAvx3 ? avx3 : target != kAvx2 || avx2);
 }
+
+std::atomic<Target> chosen = Runs(kAvx3) ? kAvx3 : Runs(kAvx2) ? kAvx2 : kBaseline;
 
 }  // namespace
 
-HWY_EXPORT(CompiledFor);
+Target ChosenTarget() { return chosen.load(std::memory_order_relaxed); }
 
-std::string SimdTarget() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(CompiledFor)()); }
+bool MultipliesPairs() { return ChosenTarget() == kAvx3 && MC_HAS("avx512bf16"); }
+
+std::string SimdTarget() { return kNames[ChosenTarget()](); }
 
 std::vector<std::string> SimdTargets() {
   std::vector<std::string> names;
-  for (int64_t target : Targets()) names.push_back(hwy::TargetName(target));
+  for (int target = 0; target < kTargets; ++target) {
+    if (Runs(target) && (names.empty() || names.back() != kNames[target]())) {
+      names.push_back(kNames[target]());
+    }
+  }
   return names;
 }
 
 void UseSimdTarget(const std::string& name) {
-  for (int64_t target : Targets()) {
-    if (name != hwy::TargetName(target)) continue;
-    hwy::DisableTargets(target - 1);  // Better targets have lower bits.
-    hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+  for (int target = kBaseline; target >= 0; --target) {
+    if (Runs(target) && name == kNames[target]()) chosen = static_cast<Target>(target);
   }
 }
 

@@ -4,9 +4,53 @@
 
 namespace manyclass::cuda {
 
+namespace {
+
+std::string VersionText(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+std::string Architecture() {
+  int current = 0, major = 0, minor = 0;
+  cudaGetDevice(&current);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, current);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, current);
+  return std::to_string(10 * major + minor);
+}
+
+// The cause and the remedy, where the fault is not the kernel's own.
+std::string Explain(cudaError_t status) {
+  int driver = 0, runtime = 0;
+  cudaDriverGetVersion(&driver);
+  cudaRuntimeGetVersion(&runtime);
+  runtime = runtime > 0 ? runtime : CUDART_VERSION;
+  const std::string built = "manyclass was built with CUDA " + VersionText(runtime);
+  const std::string hide = " Or hide the GPU with CUDA_VISIBLE_DEVICES=-1.";
+  if (status == cudaErrorInsufficientDriver) {
+    return built + ", which needs NVIDIA's driver " + (runtime >= 13000 ? "580" : "525") +
+           " or newer, but this driver supports CUDA " + VersionText(driver) +
+           ". Update it, or reinstall manyclass with an nvcc of that CUDA or older in CUDACXX." +
+           hide;
+  }
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    const std::string card = Architecture();
+    return built + ", and has no code that this driver can run on this GPU, sm_" + card +
+           ". Reinstall it with CUDAARCHS=" + card +
+           ". Below 75 that takes nvcc 12 in CUDACXX, and from 100 on nvcc 12.8 or newer." + hide;
+  }
+  return std::string("CUDA failed: ") + cudaGetErrorString(status);
+}
+
+}  // namespace
+
 void Must(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess) throw std::runtime_error(Explain(status));
+}
+
+int DriverVersion() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
 }
 
 int64_t MostBlocks() {

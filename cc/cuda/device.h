@@ -15,6 +15,9 @@ struct Device {
 // Each queues its work on the stream and returns. A failed launch throws std::runtime_error.
 MC_FOR_EACH_KERNEL(MC_DECLARE_KERNEL)
 
+// The newest CUDA that the driver supports, as 1000 * major + 10 * minor; 0 without one.
+int DriverVersion();
+
 // Queues a copy within the device's memory.
 void Copy(const Device& device, const void* from, void* to, int64_t bytes);
 

@@ -69,4 +69,9 @@ void Run(const Device& device, const LinearCrossEntropyArgs& args) {
   }
 }
 
+// The host cannot see the factor, and computing afresh is right whatever it is.
+void Run(const Device& device, const LinearCrossEntropyGradArgs& args) {
+  Run(device, args.WithLosses(device.scratch.Take<float>(3 * args.again.rows)));
+}
+
 }  // namespace manyclass::cuda

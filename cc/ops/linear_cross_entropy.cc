@@ -53,5 +53,26 @@ struct LinearCrossEntropy : OpDefaults {
 };
 MC_OP(LinearCrossEntropy);
 
+struct LinearCrossEntropyGrad : OpDefaults {
+  enum { kFactor = 6, kForInputs, kForTable, kForBias };  // After the inputs of the earlier call.
+  static constexpr std::optional<Reuse> kReuse = Reuse{kForTable, true};
+
+  static Shapes Infer(const Shapes& in, const Attrs& attrs) {
+    const Shapes out = LinearCrossEntropy::Infer(in, attrs);
+    Expect("factor", in[kFactor], {});
+    return {Expect("for_table", in[kForTable], out[4]),
+            Expect("for_inputs", in[kForInputs], out[3]), Expect("for_bias", in[kForBias], out[5])};
+  }
+
+  static LinearCrossEntropyGradArgs Bind(const Call& call) {
+    const Buffer none = {DType::kFloat32, {}, nullptr};
+    const Call again = {
+        call.attrs, call.in, {none, none, none, call.out[1], call.out[0], call.out[2]}};
+    const auto floats = [&](int input) { return static_cast<const float*>(call.in[input].data); };
+    return {LinearCrossEntropy::Bind(again), floats(kFactor), floats(kForInputs), floats(kForBias)};
+  }
+};
+MC_OP(LinearCrossEntropyGrad);
+
 }  // namespace
 }  // namespace manyclass::ops

@@ -14,7 +14,7 @@ template <class Device>
 [[maybe_unused]] void KeepValues(const Op& op, const Device& device, const Call& call) {
   if (!op.reuse || !op.reuse->keeps_values) return;
   const Buffer& source = call.in[op.reuse->input];
-  if (source.data != call.out[0].data) Copy(device, source.data, call.out[0].data, source.bytes());
+  if (source.data != call.out[0].data) CopyOn(device, source, call.out[0]);
 }
 
 }  // namespace
@@ -25,6 +25,19 @@ const Op& FindOp(std::string_view name) {
   const auto found = Registry().find(name);
   if (found == Registry().end()) Refuse("there is no op named ", name);
   return found->second;
+}
+
+std::vector<const Op*> AllOps() {
+  std::vector<const Op*> all;
+  for (const auto& [name, op] : Registry()) all.push_back(&op);
+  return all;
+}
+
+const char* WithoutCuda() {
+  return "manyclass was built without CUDA, so it cannot use a table on a GPU or be compiled for "
+         "one, and its other ops run on the CPU. Reinstall it with `MANYCLASS_CUDA=ON pip install "
+         "--force-reinstall --no-deps --no-cache-dir` and its folder or URL, which needs no CUDA "
+         "toolkit. Or hide the GPU with CUDA_VISIBLE_DEVICES=-1.";
 }
 
 Shapes Op::Infer(const Shapes& in, const Attrs& attrs) const {
@@ -38,6 +51,10 @@ Shapes Op::Infer(const Shapes& in, const Attrs& attrs) const {
 }
 
 #if MC_WITH_CPU
+void CopyOn(const cpu::Device& device, const Buffer& from, const Buffer& to) {
+  Copy(device, from.data, to.data, from.bytes());
+}
+
 void Op::Run(const cpu::Device& device, const Call& call, bool check_values) const {
   if (check_values || host_only) check(call);
 #if MC_EMULATE_CUDA  // A test build, in which host memory stands in for a GPU's.
@@ -50,11 +67,21 @@ void Op::Run(const cpu::Device& device, const Call& call, bool check_values) con
 #endif
 
 #if MC_WITH_CUDA
+bool HasCuda() { return true; }
+
+void CopyOn(const cuda::Device& device, const Buffer& from, const Buffer& to) {
+  Copy(device, from.data, to.data, from.bytes());
+}
+
 void Op::Run(const cuda::Device& device, const Call& call) const {
   if (host_only) Refuse(name, " runs on the host only");
   KeepValues(*this, device, call);
   on_cuda(device, call);
 }
+#else
+bool HasCuda() { return false; }
+void CopyOn(const cuda::Device&, const Buffer&, const Buffer&) { Refuse(WithoutCuda()); }
+void Op::Run(const cuda::Device&, const Call&) const { Refuse(WithoutCuda()); }
 #endif
 
 }  // namespace manyclass::ops

@@ -8,7 +8,8 @@
 //   MC_OP(Name);
 //
 // Inputs and outputs come in the order of the op's REGISTER_OP in tensorflow/op_definitions.cc,
-// which also enforces their types.
+// which also enforces their types. This namespace is all that the bridge takes from the kernels'
+// library.
 #ifndef MANYCLASS_OPS_OP_H_
 #define MANYCLASS_OPS_OP_H_
 
@@ -72,8 +73,16 @@ struct Op {
   void Run(const cuda::Device& device, const Call& call) const;
 };
 
+// Without CUDA kernels, all that takes a cuda::Device throws this message.
+bool HasCuda();
+const char* WithoutCuda();
+
+void CopyOn(const cpu::Device& device, const Buffer& from, const Buffer& to);
+void CopyOn(const cuda::Device& device, const Buffer& from, const Buffer& to);
+
 // The ops by name, without the "Manyclass>" prefix.
 const Op& FindOp(std::string_view name);
+std::vector<const Op*> AllOps();
 bool AddOp(Op op);
 
 template <class Class>

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "ops/op.h"
+#include "tensorflow/core/framework/kernel_def_builder.h"
 #include "tensorflow/core/framework/node_def.pb.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
@@ -69,10 +70,15 @@ inline ops::Shape ShapeOf(const tensorflow::TensorShape& shape) {
   ops::Refuse("`table` and `slots` must be different variables");
 }
 
-// Every op that op_definitions.cc registers.
-#define MC_FOR_EACH_DEVICE_OP(X) \
-  MC_FOR_EACH_KERNEL(X) X(UpdateRoundedOuterRows) X(UpdateRoundedRows)
-#define MC_FOR_EACH_OP(X) MC_FOR_EACH_DEVICE_OP(X) X(AliasTable)
+template <class Kernel>
+void Register(tensorflow::KernelDefBuilder& builder) {
+  const auto make = [](tensorflow::OpKernelConstruction* context) -> tensorflow::OpKernel* {
+    return new Kernel(context);
+  };
+  tensorflow::kernel_factory::OpKernelRegistrar(builder.Build(), "Manyclass", make);
+}
+
+inline std::string NameOf(const ops::Op& op) { return std::string(kPrefix) + op.name; }
 
 // A node's op and attributes. It refuses types that do not go together.
 struct Node {

@@ -106,23 +106,78 @@ REGISTER_OP("Manyclass>SoftmaxCrossEntropyGrad")
     .Output("gradient: T")
     .SetShapeFn(InferredBy("SoftmaxCrossEntropyGrad"));
 
+#define LINEAR_ROWS                      \
+  Input("inputs: float")                 \
+      .Input("table: Source")            \
+      .Input("bias: float")              \
+      .Input("labels: int64")            \
+      .Input("weights: float")           \
+      .Input("smoothing: float")         \
+      .Attr("Source: {float, resource}") \
+      .Attr("ignore_index: int = -100")  \
+      .Attr("frozen: bool = false")  // Then `for_table` has no rows.
+
 REGISTER_OP("Manyclass>LinearCrossEntropy")
-    .Input("inputs: float")
-    .Input("table: Source")
-    .Input("bias: float")
-    .Input("labels: int64")
-    .Input("weights: float")
-    .Input("smoothing: float")
-    .Output("loss: float")
+    .LINEAR_ROWS.Output("loss: float")
     .Output("plain_loss: float")
     .Output("ahead: float")
     .Output("for_inputs: float")
     .Output("for_table: float")
     .Output("for_bias: float")
-    .Attr("Source: {float, resource}")
-    .Attr("ignore_index: int = -100")
-    .Attr("frozen: bool = false")  // Then `for_table` has no rows.
     .SetShapeFn(InferredBy("LinearCrossEntropy"));
+
+REGISTER_OP("Manyclass>LinearCrossEntropyGrad")
+    .LINEAR_ROWS.Input("factor: float")
+    .Input("earlier_for_inputs: float")
+    .Input("earlier_for_table: float")
+    .Input("earlier_for_bias: float")
+    .Output("for_table: float")
+    .Output("for_inputs: float")
+    .Output("for_bias: float")
+    .SetShapeFn(InferredBy("LinearCrossEntropyGrad"));
+
+#define PRODUCT                                          \
+  Input("inputs: T")                                     \
+      .Input("table: Source")                            \
+      .Attr("T: {half, bfloat16, float}")                \
+      .Attr("Source: {half, bfloat16, float, resource}") \
+      .Attr("normalize: bool = false")                   \
+      .SetIsStateful()
+
+// With `whole`, `ids` is empty and stands for all rows. `Table` is the type of the table's
+// gradient.
+#define SOME_ROWS PRODUCT.Input("ids: int64").Attr("whole: bool = false").Attr("Table: " FLOATS)
+
+REGISTER_OP("Manyclass>RowScores")
+    .SOME_ROWS.Output("scores: T")
+    .SetShapeFn(InferredBy("RowScores"));
+
+REGISTER_OP("Manyclass>RowScoresGrad")
+    .SOME_ROWS.Input("upstream: T")
+    .Output("for_inputs: float")
+    .Output("for_vectors: float")
+    .Attr("frozen: bool = false")  // Then `for_vectors` is empty.
+    .SetShapeFn(InferredBy("RowScoresGrad"));
+
+// `places` has shape [k, 0], since XLA needs k as a shape.
+#define SELECTION               \
+  Input("places: float")        \
+      .Input("span: int64")     \
+      .Input("allowed: half")   \
+      .Input("excluded: int64") \
+      .Output("values: float")  \
+      .Output("ids: int64")
+
+REGISTER_OP("Manyclass>TopScores")
+    .SELECTION.Input("scores: float")
+    .SetShapeFn(InferredBy("TopScores"));
+
+REGISTER_OP("Manyclass>TopRows")
+    .SELECTION.PRODUCT
+    .Input("bias: Bias")  // It may be empty.
+    .Attr("Bias: {float, resource}")
+    .Attr("ceiling: int = 0")  // 0 for none.
+    .SetShapeFn(InferredBy("TopRows"));
 
 #define HARD_ROWS             \
   Input("probs: T")           \

@@ -35,7 +35,6 @@ struct OnCpu {
   }
 };
 
-#if MC_WITH_GPU
 struct OnGpu {
   static cuda::Device Device(OpKernelContext* context, Scratch scratch) {
     return {context->op_device_context()->stream()->platform_specific_handle().stream,
@@ -45,7 +44,6 @@ struct OnGpu {
     op.Run(device, call);
   }
 };
-#endif
 
 // The variables among a call's inputs, locked for as long as this lives.
 class Variables {
@@ -109,7 +107,7 @@ class Kernel : public tensorflow::OpKernel {
       if (node_->Updates(i) && value->NumElements() > 0 && !value->RefCountIsOne()) {
         Tensor own;
         Must(context->allocate_temp(value->dtype(), value->shape(), &own));
-        Copy(device, value->data(), own.data(), BufferOf(own).bytes());
+        ops::CopyOn(device, BufferOf(*value), BufferOf(own));
         *value = own;
       }
       call.in.push_back(BufferOf(value != nullptr ? *value : context->input(i)));
@@ -131,23 +129,32 @@ class Kernel : public tensorflow::OpKernel {
   std::optional<Node> node_;
 };
 
-#define MC_ON_CPU(Op) \
-  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device(tensorflow::DEVICE_CPU), Kernel<OnCpu>);
-MC_FOR_EACH_OP(MC_ON_CPU)
+// Without CUDA kernels, TensorFlow moves a call to the CPU. It cannot if a variable lies on a GPU,
+// and so such a call gets a kernel there, which says what to do.
+bool OnlyForVariables(const ops::Op& op, tensorflow::KernelDefBuilder& builder) {
+  static const std::set<std::string> kWithSource = {
+      "GatherRows", "LinearCrossEntropy", "LinearCrossEntropyGrad", "NoiseSample",
+      "PoolRows",   "RowScores",          "RowScoresGrad",          "TopRows"};
+  if (op.first_updated) return true;
+  if (op.name != "NceLoss" && kWithSource.count(op.name) == 0) return false;
+  builder.TypeConstraint(op.name == "NceLoss" ? "Sources" : "Source", tensorflow::DT_RESOURCE);
+  return true;
+}
 
-#if MC_WITH_GPU
 // A variable's handle is always in host memory, so it needs no HostMemory().
-#define MC_ON_GPU(Op) \
-  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device(tensorflow::DEVICE_GPU), Kernel<OnGpu>);
-MC_FOR_EACH_DEVICE_OP(MC_ON_GPU)
-
-REGISTER_KERNEL_BUILDER(Name("Manyclass>AliasTable")
-                            .Device(tensorflow::DEVICE_GPU)
-                            .HostMemory("weights")
-                            .HostMemory("probs")
-                            .HostMemory("table"),
-                        Kernel<OnCpu>);
-#endif
+const bool kRegistered = [] {
+  for (const ops::Op* op : ops::AllOps()) {
+    tensorflow::KernelDefBuilder cpu(NameOf(*op).c_str()), gpu(NameOf(*op).c_str());
+    Register<Kernel<OnCpu>>(cpu.Device(tensorflow::DEVICE_CPU));
+    gpu.Device(tensorflow::DEVICE_GPU);
+    if (op->host_only) {
+      Register<Kernel<OnCpu>>(gpu.HostMemory("weights").HostMemory("probs").HostMemory("table"));
+    } else if (ops::HasCuda() || OnlyForVariables(*op, gpu)) {
+      Register<Kernel<OnGpu>>(gpu);
+    }
+  }
+  return true;
+}();
 
 }  // namespace
 }  // namespace manyclass::bridge

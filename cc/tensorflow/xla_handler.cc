@@ -10,6 +10,4 @@ const XLA_FFI_Api* GetXlaFfiApi();  // Its header would bring in much of XLA.
 XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), "manyclass", "Host", manyclass_on_host);
 #endif
 
-#if MC_WITH_CUDA
 XLA_FFI_REGISTER_HANDLER(xla::ffi::GetXlaFfiApi(), "manyclass", "CUDA", manyclass_on_gpu);
-#endif

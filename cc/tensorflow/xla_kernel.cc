@@ -95,15 +95,14 @@ class Kernel : public tensorflow::XlaOpKernel {
 };
 
 // REGISTER_XLA_OP would be lost if any op had run before this library was loaded.
-#define MC_UNDER_XLA_CPU(Op) \
-  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device("XLA_CPU_JIT"), Kernel);
-MC_FOR_EACH_OP(MC_UNDER_XLA_CPU)
-
-#if MC_WITH_GPU
-#define MC_UNDER_XLA_GPU(Op) \
-  REGISTER_KERNEL_BUILDER(Name("Manyclass>" #Op).Device("XLA_GPU_JIT"), Kernel);
-MC_FOR_EACH_DEVICE_OP(MC_UNDER_XLA_GPU)
-#endif
+const bool kRegistered = [] {
+  for (const ops::Op* op : ops::AllOps()) {
+    tensorflow::KernelDefBuilder cpu(NameOf(*op).c_str()), gpu(NameOf(*op).c_str());
+    Register<Kernel>(cpu.Device("XLA_CPU_JIT"));
+    if (!op->host_only) Register<Kernel>(gpu.Device("XLA_GPU_JIT"));
+  }
+  return true;
+}();
 
 }  // namespace
 }  // namespace manyclass::bridge

@@ -1,5 +1,6 @@
 """Every undocumented interface of Keras and `tf.distribute`, each under a test."""
 
+from keras_layers._compat._datasets import has_shuffle
 from keras_layers._compat._files import (
     dataset_in,
     load_state,
@@ -24,6 +25,7 @@ from keras_layers._compat._layers import (
     only_tracing_shapes,
     outermost_layer,
     scope_of_model,
+    set_compiled_metrics,
     set_direction,
     set_first_epoch,
     set_saved,

@@ -22,6 +22,13 @@ def compiled_metrics(model: keras.Model) -> list[Any]:
     return [] if given is None else [given._user_metrics, given._user_weighted_metrics]
 
 
+def set_compiled_metrics(model: keras.Model, metrics: Any, weighted_metrics: Any) -> None:
+    """It counts until the first step builds them. The model's config keeps what was given."""
+    vars(model._compile_metrics).update(
+        _user_metrics=metrics, _user_weighted_metrics=weighted_metrics
+    )
+
+
 def is_stock_metric(metric: Any) -> bool:
     """As opposed to a function or class of the user's, which may be meant for any output."""
     wraps = type(metric) is keras.metrics.MeanMetricWrapper

@@ -40,7 +40,8 @@ def is_in_fit() -> bool:
 
 
 def is_in_fit_or_evaluate() -> bool:
-    return _is_running("train_step", "test_step")
+    """On replicas, Keras builds the metrics in a call of its own before the first step."""
+    return _is_running("train_step", "test_step", "_symbolic_build")
 
 
 def objects_being_built() -> list[Any]:

@@ -16,7 +16,8 @@ class Batch:
     true: TrueClasses  # With the mask applied, and with the weights.
     sampled: bool
     training: bool
-    for_mean: bool  # Whether the caller wants the metrics, and only the mean of the losses.
+    ranked: bool  # Whether the caller wants the metrics.
+    for_mean: bool = False  # Whether it wants only the mean of the losses.
     depth: int = 1  # A rank from here on need only be known to be so high.
     exclude: TrueClasses | None = None  # What cannot outrank a label, one to a line.
     negatives: TrueClasses | None = None  # Given for each row, one to a line. None is a label.
@@ -25,9 +26,7 @@ class Batch:
     def ranks_plainly(self) -> bool:
         """Whether the metrics need no more than the rank of each row's best label."""
         several = self.true.ids.shape[1] != 1 or self.true.rows is not None
-        return not (self.for_mean and self.depth) or not (
-            self.exclude or several and self.depth > 1
-        )
+        return not (self.ranked and self.depth) or not (self.exclude or several and self.depth > 1)
 
     def without_padding(self) -> "Batch":
         """With zeros in the rows that do not count, so that a NaN there reaches no gradient."""

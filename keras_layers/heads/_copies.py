@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_layers import _compat
+from keras_layers import _compat, losses
 from keras_layers.heads._head import Head
 from keras_layers.heads._noise_head import IN_THE_WEIGHTS, NOISE_WEIGHTS
 from keras_layers.heads._tables import build_for
@@ -13,7 +13,11 @@ from keras_layers.heads._tables import build_for
 
 def rebuilt(head: Head, **arguments: Any) -> Head:
     """Built, with weights of its own that start afresh."""
-    classes = {type(layer).__name__: type(layer) for layer in _compat.layers_of(head)}
+    layers = _compat.layers_of(head)
+    schedules = [
+        x for layer in layers for x in vars(layer).values() if isinstance(x, losses.Schedule)
+    ]
+    classes = {type(x).__name__: type(x) for x in [*layers, *schedules]}
     with keras.saving.custom_object_scope(classes):
         copy = type(head).from_config({**head.get_config(), **arguments})
     build_for(copy, [keras.KerasTensor([None, table.shape[-1]]) for table in head.tables])
@@ -30,7 +34,9 @@ def arguments_by_class(head: Head) -> list[str]:
             value = value.value
         listed = isinstance(value, list | tuple | np.ndarray) and name != "margin"
         in_weights = isinstance(config[name], str) and config[name] == IN_THE_WEIGHTS
-        return in_weights or (listed and len(value) == head.num_classes)
+        return (
+            in_weights or losses.is_by_class(value) or (listed and len(value) == head.num_classes)
+        )
 
     return list(filter(by_class, config))
 

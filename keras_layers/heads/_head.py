@@ -10,9 +10,11 @@ import tensorflow as tf
 from keras_layers import tables
 from keras_layers.heads import _negatives, _ranks, _seeds
 from keras_layers.heads._batch import Batch, Losses
+from keras_layers.heads._masks import warn_if_mask_is_lost
+from keras_layers.heads._metrics import depth_of
+from keras_layers.heads._plain_models import metrics_of_plain_model, with_ranks
 from keras_layers.heads._serving import class_weights
 from keras_layers.heads._softmax import softmax_losses
-from keras_layers.heads._surroundings import check_plain_model, warn_if_mask_is_lost
 from keras_layers.heads._tables import ClassTables, as_list, build_for, tied_layer
 from keras_layers.inputs import as_targets, one_per_row, other_classes, per_row, weighted_labels
 from tf_ops import parts
@@ -160,15 +162,17 @@ class Head(ClassTables):
         return super().__call__([embeddings, labels, *weights], *args, **kwargs)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> tf.Tensor:
-        check_plain_model()
+        metrics = metrics_of_plain_model()
         embeddings, labels, weights = (*inputs, None)[:3]
         mask = self.compute_mask(inputs, mask)
         if mask is None and weights is None:
             warn_if_mask_is_lost([tied_layer(self)], embeddings, self.ignore_index)
-        options = {"sampled": bool(training), "training": bool(training), "for_mean": False}
+        options: Any = {"sampled": bool(training), "training": bool(training)}
+        options |= {"ranked": bool(metrics), "depth": depth_of(metrics)}
         batch, rows = _flattened(self, embeddings, labels, weights, mask, **options)
-        loss, true = self._losses_of(batch).loss, batch.true
-        return tf.reshape(loss if true.weights is None else loss * true.weights, tf.shape(rows))
+        found, weights = self._losses_of(batch), batch.true.weights
+        loss = tf.reshape(found.loss if weights is None else found.loss * weights, tf.shape(rows))
+        return with_ranks(loss, found) if metrics else loss
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         masks = keras.tree.flatten(mask[0] if isinstance(mask, list | tuple) else mask)
@@ -203,7 +207,7 @@ def _flattened(
         )
     if "negatives" in targets and not head._takes_negatives:
         raise ValueError(f'"negatives" are for SampledSoftmax and NCE, not {type(head).__name__}.')
-    for key, needed in [("exclude", options["for_mean"]), ("negatives", options["training"])]:
+    for key, needed in [("exclude", options["ranked"]), ("negatives", options["training"])]:
         if key in targets and needed:
             lines = other_classes(key, targets[key], rows, *classes).masked(true.counted)
             is_label = true.contains(lines.line_rows, lines.ids[:, 0], head.num_classes)
@@ -216,5 +220,5 @@ def losses_for_mean(head: Head, *given: Any, sampled: bool, training: bool, dept
 
     It is given the embeddings, the labels, the weights and the mask.
     """
-    options = {"sampled": sampled, "training": training, "for_mean": True, "depth": depth}
-    return head._losses_of(_flattened(head, *given, **options)[0])
+    options = {"sampled": sampled, "training": training, "depth": depth}
+    return head._losses_of(_flattened(head, *given, ranked=True, for_mean=True, **options)[0])

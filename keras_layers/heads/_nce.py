@@ -132,7 +132,9 @@ class NCE(NoiseHead):
         alone = lines.gains is not None
         own, others, labels, negatives = scored.by_lines(lines) if alone else scored[:4]
         if self.remove_accidental_hits:
-            hits = tf.equal(negatives, lines.ids) if alone else true.hits(negatives)
+            hits = (
+                tf.equal(negatives, lines.ids) if alone else true.hits(negatives, self.num_classes)
+            )
             others = _ranks.hidden(others, hits)
         costs = parts.NceCosts(self.noise, self.num_neg_samples, self.activation, ignore_index=-1)
         own = tf.where(lines.present[:, 0], costs.of_labels(own, labels), tf.zeros_like(own))

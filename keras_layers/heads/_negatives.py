@@ -128,12 +128,20 @@ def of_usable_rows(true: parts.TrueClasses, num_classes: int, loss: tf.Tensor) -
 def ranked(loss: tf.Tensor, batch: Batch, scored: Scored, num_classes: int) -> Losses:
     """Ranks each true class among its row's negatives, but for those that are true as well."""
     lines, negatives = batch.true.one_by_one(), scored.negatives
-    rivals = _ranks.hidden(tf.stop_gradient(scored.negative_scores), batch.true.hits(negatives))
+    hits = batch.true.hits(negatives, num_classes)
+    rivals = others = _ranks.hidden(tf.stop_gradient(scored.negative_scores), hits)
     own = tf.stop_gradient(tf.reshape(scored.true_scores, [-1, 1]))
+    if lines.rows is not None:  # Each row is summed once, however many labels it has.
+        others = lines.spread(tf.reduce_logsumexp(rivals, 1, keepdims=True))
     columns = tf.cast(lines.present[:, 0], tf.int64) - 1
-    found = parts.Softmax(-1).losses(tf.concat([own, lines.spread(rivals)], 1), columns)
+    found = parts.Softmax(-1).losses(tf.concat([own, others], 1), columns)
     rivals = _ranks.without_excluded(rivals, negatives, batch.exclude, num_classes)
-    rank = _ranks.among_some(lines, rivals, negatives, tf.stop_gradient(scored.level))
+    leaders = (
+        (rivals, negatives)
+        if lines.rows is None
+        else _ranks.leaders(rivals, negatives, batch.depth)
+    )
+    rank = _ranks.among_some(lines, *leaders, tf.stop_gradient(scored.level))
     if lines.gains is not None:  # Then the metrics judge the row's labels as one list.
         rank += lines.places(own[:, 0])
     return Losses(loss, found.plain_loss, rank, lines, draws=negatives.shape[-1])

@@ -8,12 +8,15 @@ import keras
 import tensorflow as tf
 
 from keras_layers import _compat, losses
+from keras_layers.heads import _seeds
 from keras_layers.heads._adaface import AdaFace
 from keras_layers.heads._batch import Batch, Losses
 from keras_layers.heads._head import Head
 from keras_layers.heads._softmax import Sample
 from keras_layers.inputs import Setting, optional, passes_arguments_to
 from tf_ops import parts
+
+_LEAST_SCALE = 1e-9  # A schedule may start at 0, and the gradient divides by the scale.
 
 
 class _MarginSetting(Setting):
@@ -39,12 +42,14 @@ class PartialFC(Head):
         sample_rate: The share of each shard's classes that a step uses, rounded up.
         margin: `"arcface"`, `"cosface"`, `"adaface"`, the three margins of
             `margin_cross_entropy`, a `Margin`, or None.
-        scale: Multiplies every cosine.
+        scale: Multiplies every cosine. It may be a `LearningRateSchedule` of the training step.
         sharded: Whether each replica holds only its share of the centers and of their slots.
         sub_centers: The centers of each class, of which the nearest counts. With more than one,
             the table is `[C, sub_centers, D]`.
         interclass_filter: In training, another class's cosine above this counts as 0. It is off
             at None or 0.
+        label_smoothing: The share of each label that training spreads evenly over the sampled
+            classes of all shards.
         **kwargs: `storage`, `ignore_index`, `seed`, `table_initializer`, `embedding_dim` and
             `tie_to`, as for `Head`, and those of any layer.
 
@@ -53,7 +58,9 @@ class PartialFC(Head):
     (TensorShape([2]), TensorShape([1000, 16]))
     """
 
-    sample_rate, scale = Setting(parts.as_positive, 1), Setting(parts.as_positive)
+    sample_rate = Setting(parts.as_positive, 1)
+    scale = Setting(losses.or_schedule(parts.as_positive))
+    label_smoothing = Setting(parts.as_float, 0, 1)
     margin = _MarginSetting(losses.as_margin, "adaface")
     sub_centers = Setting(parts.as_int, 1, shapes_weights=True)
     interclass_filter = Setting(optional(parts.as_float), 0, 1)
@@ -66,21 +73,33 @@ class PartialFC(Head):
         sample_rate: float = 0.1,
         *,
         margin: Any = "arcface",
-        scale: float = 64.0,
+        scale: Any = 64.0,
         sharded: bool = False,
         sub_centers: int = 1,
         interclass_filter: float | None = None,
+        label_smoothing: float = 0.0,
         **kwargs: Any,
     ) -> None:
         self.sample_rate, self.margin, self.scale = sample_rate, margin, scale
         self.sub_centers, self.interclass_filter = sub_centers, interclass_filter
+        self.label_smoothing = label_smoothing
+        losses.check_classes(self.margin, parts.as_int("num_classes", num_classes, 1))
         super().__init__(num_classes, use_bias=False, sharded=sharded, **kwargs)
+
+    def _step(self) -> tf.Tensor:
+        return _seeds.current_seed(self.seed_and_step)[1]
+
+    def _scale_now(self) -> Any:
+        if not isinstance(self.scale, losses.Schedule):
+            return self.scale
+        scale = losses.scheduled("scale", self.scale, self._step(), self._loss_dtype, 0)
+        return tf.maximum(scale, _LEAST_SCALE)
 
     def _cosine_scale(self) -> float:
         return 1.0  # The softmax applies `scale`, after the margin.
 
     def _published(self, scores: tf.Tensor) -> tf.Tensor:
-        return self.scale * scores
+        return self._scale_now() * scores
 
     @property
     def _vectors(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -98,7 +117,11 @@ class PartialFC(Head):
     def _losses_of(self, batch: Batch) -> Losses:
         if batch.sampled and self.sample_rate < 1:
             return super()._losses_of(batch)
-        return self._margin_softmax(batch, None)
+        found = self._margin_softmax(batch, None)
+        has_schedule = isinstance(self.scale, losses.Schedule) or losses.has_schedule(self.margin)
+        if batch.training and has_schedule:
+            _seeds.advance(self.seed_and_step, found.loss, "count the step again")
+        return found
 
     def _sampled_losses(self, batch: Batch, seed: tf.Tensor) -> Losses:
         return self._margin_softmax(batch, Sample(self.sample_rate, seed))
@@ -108,11 +131,15 @@ class PartialFC(Head):
         if margin == "adaface":
             margin = self._named.margin
             margin.trainable = self.trainable
+        elif isinstance(margin, losses.Margin):
+            losses.check_classes(margin, self.num_classes)
+            losses.follow_step(margin, self._step)
+        smoothing = self.label_smoothing if batch.training else 0.0
         threshold = (self.interclass_filter or None) if batch.training else None
         if threshold and batch.depth == 1:  # Of several labels, the filter may pass over the best.
             batch = dataclasses.replace(batch, depth=2)
         softmax = parts.Softmax(
-            self.ignore_index, self.scale, 0.0, threshold, losses.triple_of(margin)
+            self.ignore_index, self._scale_now(), smoothing, threshold, losses.triple_of(margin)
         )
         return self._softmax(
             batch, softmax, sample=sample, margin=None if softmax.margins else margin

@@ -1,6 +1,5 @@
 """The ranks of labels, where a row has several or some classes cannot outrank them."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
@@ -12,8 +11,7 @@ from tf_ops import parts
 
 def among_all(batch: Batch, scores: parts.Scores, weights: list[Any]) -> tf.Tensor:
     """Each line's place in its row's top classes; `batch.depth` if it is not among those."""
-    lines, link = batch.true.one_by_one(), scores.link or tf.identity
-    scores = dataclasses.replace(scores, link=lambda z: tf.stop_gradient(link(z)))
+    lines = batch.true.one_by_one()
     k = min(batch.depth, weights[0].shape[0])
     values, best = serving.best_scores(scores, weights, k, serving.Bans(batch.exclude))
     found = tf.equal(lines.spread(best), lines.ids) & ~tf.math.is_nan(lines.spread(values))
@@ -30,6 +28,22 @@ def among_some(
     ahead = (rivals > level[:, 1:]) | ((ids < lines.ids) & (rivals >= level[:, :1]))
     count = tf.reduce_sum(tf.cast(ahead & tf.not_equal(ids, lines.ids), level.dtype), 1)
     return tf.where(tf.math.is_nan(level[:, 0]), level[:, 0], count)
+
+
+def leaders(scores: tf.Tensor, ids: tf.Tensor, depth: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The first `depth` of each row's scores `[B, K]` and their ids: all that a rank needs."""
+    ids += tf.zeros_like(scores, tf.int64)
+    scores, keys = hidden(scores, tf.math.is_nan(scores)), tf.cast(ids, tf.float64)
+    if depth > 1:
+        order = tf.cast(tf.argsort(keys, stable=True), tf.int64)
+        scores, ids = (tf.gather(x, order, batch_dims=1) for x in (scores, ids))
+        scores, order = tf.math.top_k(scores, tf.minimum(depth, tf.shape(scores)[1]))
+        return scores, tf.gather(ids, tf.cast(order, tf.int64), batch_dims=1)
+    best = tf.reduce_max(scores, 1, keepdims=True)
+    lowest = tf.reduce_min(
+        tf.where(tf.equal(scores, best), keys, tf.constant(2.0**62, tf.float64)), 1, True
+    )
+    return best, tf.cast(lowest, tf.int64)
 
 
 def hidden(scores: tf.Tensor, where: tf.Tensor) -> tf.Tensor:

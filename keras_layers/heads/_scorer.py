@@ -31,9 +31,10 @@ class Scorer(keras.Layer):
         return super().__call__(embeddings, **kwargs)
 
     def call(self, embeddings: Any, exclude: Any = None) -> Any:
-        if exclude is None and self.allowed is None:  # A subclass may have its own of these.
+        own = not self.k or type(self.head).top_k is not Head.top_k  # A subclass may have these.
+        if own and exclude is None and self.allowed is None:
             return self.head.top_k(embeddings, self.k) if self.k else self.head.logits(embeddings)
-        return served(self.head, embeddings, self.k, exclude, self.allowed)
+        return served(self.head, embeddings, self.k, exclude, self.allowed, stock=True)
 
     def compute_output_spec(self, embeddings: Any, exclude: Any = None) -> Any:
         rows = self.head.compute_output_spec([embeddings])

@@ -20,9 +20,9 @@ def current_seed(weight: keras.Variable) -> tf.Tensor:
     return local_variable(weight.value).read_value()
 
 
-def advance(weight: keras.Variable, result: tf.Tensor) -> None:
+def advance(weight: keras.Variable, result: tf.Tensor, twice: str = "draw another sample") -> None:
     """Moves on to the next step once `result` is there, and so not if the step raises."""
-    refuse_recomputation("draw another sample")
+    refuse_recomputation(twice)
     with replicas.after_all(result):
         local_variable(weight.value).assign_add(tf.constant([0, 1], tf.int64))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_layers import _compat, serving
+from keras_layers import _compat, serving, tables
 from keras_layers.inputs import other_classes
 from tf_ops import parts
 
@@ -40,13 +40,19 @@ def class_weights(head: Any) -> list[Any]:
 
 
 def served(
-    head: Any, embeddings: Any, k: Any = None, exclude: Any = None, allowed: Any = None
+    head: Any,
+    embeddings: Any,
+    k: Any = None,
+    exclude: Any = None,
+    allowed: Any = None,
+    stock: bool = False,
 ) -> Any:
-    """All scores, or the best `k` with their ids, from stock ops."""
+    """All scores, or the best `k` with their ids. Stock ops serve exports and gradient tapes."""
     (inputs, rows), classes = head._flat_inputs(embeddings), head.num_classes
     weights = class_weights(head)
-    scores = head._scores(inputs, serving.StockRows.of)
-    scores = dataclasses.replace(scores, best=lambda x: tf.reduce_max(x, -1))
+    stock = stock or k is None or _compat.is_exporting() or parts.may_need_gradients()
+    scores = head._scores(inputs, serving.StockRows.of if stock else tables.source_of)
+    scores = dataclasses.replace(scores, stock=stock)
     bans = serving.Bans(
         None
         if exclude is None

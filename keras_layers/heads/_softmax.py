@@ -41,9 +41,7 @@ def softmax_losses(
     true = batch.true.one_by_one()
     inputs, labels, several = batch.inputs, true.ids[:, 0], true.rows is not None
     if not (several or shards.split or sample or margin or softmax.margins):
-        found = parts.linear_losses(
-            scores_of(inputs), labels, softmax, true.weights, batch.for_mean
-        )
+        found = parts.linear_losses(scores_of(inputs), labels, softmax, true.weights, batch.ranked)
         return Losses(*found, true)
 
     shards.check_replicas()
@@ -61,9 +59,9 @@ def softmax_losses(
         *inputs, labels, weights = layout.gather(*inputs, labels, weights)
         lines = parts.TrueClasses.of(labels, shards.rows, true.ignore_index)
     scores = scores_of(inputs)
-    own = _Labels.of(lines, scores, shards, softmax, batch.for_mean)
+    own = _Labels.of(lines, scores, shards, softmax, batch.ranked)
     if sample:
-        stats, rank = _sampled_stats(batch, scores, own, shards, softmax, sample, layout)
+        stats, rank, drawn = _sampled_stats(batch, scores, own, shards, softmax, sample, layout)
     else:
         classes, rank = (*shards.span(shards.own), shards.rows), None
         best, level = own.of_rows(labels, true.ignore_index), own.level_of_rows()
@@ -81,10 +79,13 @@ def softmax_losses(
 
     found = softmax.finish(stats[None], labels, shards.rows)
     counted = tf.not_equal(labels, softmax.ignore_index)
+    usable = counted & parts.in_range(labels, shards.rows)
     if margin:
         with replicas.after_all(found.loss):  # A bad label must not move the margin's state.
-            usable = counted & parts.in_range(labels, shards.rows)
             stats = losses.with_margin(margin, stats, labels, norms, usable, batch.training)
+    if sample and softmax.smoothing:
+        found = found._replace(loss=_smoothed(softmax, stats, usable, drawn, found.loss))
+    elif margin:
         found = found._replace(loss=softmax.finish(stats[None], labels, shards.rows).loss)
     if stays_global:
         true = parts.TrueClasses(
@@ -95,6 +96,15 @@ def softmax_losses(
     draws = sum(sample.sizes(shards)) if sample else None
     rank = found.rank if rank is None else rank
     return Losses(true.total(found.loss), found.plain_loss, rank, true, stays_global, draws)
+
+
+def _smoothed(
+    softmax: parts.Softmax, stats: tf.Tensor, usable: tf.Tensor, drawn: tf.Tensor, others: tf.Tensor
+) -> tf.Tensor:
+    """The losses with the label spread over as many classes as were `drawn`."""
+    softmax = dataclasses.replace(softmax, ignore_index=-1)
+    loss = softmax.finish(stats[None], tf.cast(usable, tf.int64) - 1, tf.maximum(drawn, 1)).loss
+    return tf.where(usable, loss, others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,8 +164,8 @@ def _sampled_stats(
     softmax: parts.Softmax,
     sample: Sample,
     layout: replicas.Layout,
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """With the ranks of this replica's lines, unless those in the statistics will do."""
+) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:
+    """With this replica's ranks, unless those in the statistics will do, and the sample's size."""
     labels = own.lines.ids[:, 0]
     all_labels = labels if shards.split else layout.gather(labels)[0]
     sizes = shards.sizes, sample.sizes(shards)
@@ -164,14 +174,13 @@ def _sampled_stats(
     )
     places = own.of_rows(places if shards.split else layout.own(places), parts.REMAPPED_IGNORED)
     first, size = tf.reduce_sum(counts[: shards.own]), counts[shards.own]
-    span = parts.span_of(
-        first, first + size, tf.reduce_sum(counts), ids if batch.for_mean else None
-    )
+    drawn = tf.reduce_sum(counts)
+    span = parts.span_of(first, first + size, drawn, ids if batch.ranked else None)
     softmax = dataclasses.replace(softmax, ignore_index=parts.REMAPPED_IGNORED)
-    tile = scores.against(scores.rows(ids))
+    tile = scores.of_classes(ids)
     stats = softmax.stats(tile, places, span, own.level_of_rows())
     if batch.ranks_plainly:
-        return stats, None
+        return stats, None, drawn
 
     exclude, classes = batch.exclude, ids + shards.span(shards.own)[0]
     exclude = replicas.global_lines(exclude) if exclude and shards.split else exclude
@@ -180,4 +189,4 @@ def _sampled_stats(
     )
     rivals = _ranks.without_excluded(rivals, classes, exclude, shards.rows)
     rank = _ranks.among_some(own.lines, rivals, classes, own.level)
-    return stats, layout.own(replicas.total([rank])[0]) if shards.split else rank
+    return stats, layout.own(replicas.total([rank])[0]) if shards.split else rank, drawn

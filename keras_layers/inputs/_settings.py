@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_layers._compat import only_tracing_shapes
@@ -38,7 +39,10 @@ class Setting:
 
     def __set__(self, holder: Any, value: Any) -> None:
         value, state = self.check(self.name, value, *self.limits), vars(holder)
-        if state.get(self.name, value) != value and (cause := self._fixed_by(holder, value)):
+        old = state.get(self.name, value)
+        arrays = isinstance(old, np.ndarray) or isinstance(value, np.ndarray)
+        same = np.array_equal(old, value) if arrays else old == value
+        if not same and (cause := self._fixed_by(holder, value)):
             raise AttributeError(
                 f"`{self.name}` cannot change, since {cause}. Make a new "
                 f"{type(holder).__name__}, and give it any weights by `set_weights`."
@@ -94,7 +98,8 @@ class Configurable(keras.Layer):
 
 
 def serialized(value: Any) -> Any:
-    return keras.saving.serialize_keras_object(value) if hasattr(value, "get_config") else value
+    is_object = hasattr(value, "get_config") or isinstance(value, np.ndarray)
+    return keras.saving.serialize_keras_object(value) if is_object else value
 
 
 def deserialized(value: Any) -> Any:

@@ -21,7 +21,15 @@ from keras_layers.inputs import (
     settings_of,
 )
 from keras_layers.losses._cosine_dense import norms_behind
-from keras_layers.losses._margins import Margin, as_margin, triple_of, with_margin
+from keras_layers.losses._margin_values import Schedule
+from keras_layers.losses._margins import (
+    Margin,
+    as_margin,
+    check_classes,
+    has_schedule,
+    triple_of,
+    with_margin,
+)
 from keras_layers.losses._reduction import reduce_rows
 from tf_ops import cross_entropy, softmax_cross_entropy
 from tf_ops.parts import (
@@ -45,6 +53,15 @@ def _flat_values(values: tf.RaggedTensor, like: tf.RaggedTensor) -> tf.Tensor:
     """Checked to be split into the same rows as `like`."""
     values = values.with_row_splits_dtype(like.row_splits.dtype)
     return tf.ragged.map_flat_values(lambda flat, _: tf.identity(flat), values, like).flat_values
+
+
+def _without_schedule(name: str, value: Any, check: Any) -> Any:
+    if isinstance(value, Schedule) or has_schedule(value):
+        raise ValueError(
+            f"A loss counts no steps, so `{name}` cannot follow a schedule. Use a head: "
+            "`PartialFC(num_classes, sample_rate=1.0, ...)`."
+        )
+    return check(name, value)
 
 
 class _RowLoss(keras.losses.Loss):
@@ -198,7 +215,7 @@ class MarginCrossEntropy(_RowLoss):
 
     Args:
         margin: `"arcface"`, `"cosface"`, the three margins of `margin_cross_entropy`, None, or a
-            `Margin` without weights. That gets its `norms` from a final `CosineDense`.
+            `Margin` without weights or schedules. It gets `norms` from a final `CosineDense`.
         scale: Multiplies every cosine.
         ignore_index: A label that costs nothing and counts in no mean.
         **kwargs: Keras' `name`, `reduction` and `dtype`.
@@ -207,7 +224,7 @@ class MarginCrossEntropy(_RowLoss):
     0.6931
     """
 
-    margin, scale = Setting(as_margin), Setting(as_positive)
+    margin, scale = Setting(_without_schedule, as_margin), Setting(_without_schedule, as_positive)
 
     def __init__(
         self,
@@ -226,6 +243,7 @@ class MarginCrossEntropy(_RowLoss):
         softmax = Softmax(self.ignore_index, self.scale, margins=triple_of(self.margin))
         if softmax.margins:
             return softmax.losses(cosines, ids).loss, counted
+        check_classes(self.margin, cosines.shape[-1])
         classes, norms = tf.shape(cosines, tf.int64)[-1], norms_behind(y_pred)
         stats = softmax.stats(cosines, ids, span_of(0, classes, classes))
         stats, ids = tf.reshape(stats, [-1, stats.shape[-1]]), tf.reshape(ids, [-1])

@@ -1,16 +1,20 @@
 """Margins on the cosine of a row's true class: the named ones, and users' own."""
 
 import inspect
+import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_layers.inputs import Configurable, Setting
+from keras_layers.inputs import Configurable
+from keras_layers.losses._margin_values import MarginValue, Schedule
 from tf_ops import parts
 
 _NAMED = {"arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4), None: (1.0, 0.0, 0.0)}
+_VALUES = ("margin1", "margin2", "margin3")
 
 
 @keras.saving.register_keras_serializable("manyclass")
@@ -19,6 +23,9 @@ class Margin(Configurable):
 
     `PartialFC` and `MarginCrossEntropy` take one as `margin`. A subclass overrides `call`, and may
     own weights and call `add_loss`. In a head it sees the rows of all replicas.
+
+    Each margin is a number, an array with one for each class, or a Keras `LearningRateSchedule`
+    of the head's training step.
 
     Args:
         margin1: Multiplies the angle, as in SphereFace.
@@ -30,17 +37,18 @@ class Margin(Configurable):
     array([0.5], dtype=float32)
     """
 
-    margin1 = Setting(parts.as_positive)
-    margin2 = Setting(parts.as_float, -parts.LARGEST_SETTING, parts.LARGEST_SETTING)
-    margin3 = Setting(parts.as_float, -parts.LARGEST_SETTING, parts.LARGEST_SETTING)
+    margin1 = MarginValue(parts.as_positive)
+    margin2 = MarginValue(parts.as_float, -parts.LARGEST_SETTING, parts.LARGEST_SETTING)
+    margin3 = MarginValue(parts.as_float, -parts.LARGEST_SETTING, parts.LARGEST_SETTING)
 
     def __init__(
-        self, margin1: float = 1.0, margin2: float = 0.0, margin3: float = 0.0, **kwargs: Any
+        self, margin1: Any = 1.0, margin2: Any = 0.0, margin3: Any = 0.0, **kwargs: Any
     ) -> None:
         full = parts.wide(tf.as_dtype(keras.config.dtype_policy().compute_dtype))
         super().__init__(**{"dtype": full.name, **kwargs})  # Also under a mixed policy.
         self.margin1, self.margin2, self.margin3 = margin1, margin2, margin3
         self.supports_masking = True
+        self._head = types.SimpleNamespace(step=None)  # That which last used it.
 
     def call(
         self, cosines: tf.Tensor, labels: tf.Tensor, norms: tf.Tensor, training: bool = False
@@ -56,7 +64,8 @@ class Margin(Configurable):
         A row that does not count repeats the values of one that does. An override that also takes
         `mask` gets `[B]` booleans, true for the rows that count.
         """
-        return parts.with_margins(cosines, (self.margin1, self.margin2, self.margin3))
+        margins = [vars(Margin)[name].of(self, labels, self._head.step) for name in _VALUES]
+        return parts.with_margins(cosines, margins)
 
     def compute_output_spec(self, cosines: Any, *args: Any, **kwargs: Any) -> Any:
         return keras.KerasTensor(cosines.shape, self.compute_dtype)
@@ -68,7 +77,7 @@ def as_margin(name: str, margin: Any, *other_names: str) -> Any:
         isinstance(margin, str) and margin in (*_NAMED, *other_names)
     ):
         return margin
-    if np.shape(margin) != (3,):
+    if not (isinstance(margin, list | tuple | np.ndarray) and len(margin) == 3):
         raise ValueError(
             f"`{name}` must be one of {[*_NAMED, *other_names]}, three numbers or a Margin, "
             f"got {margin!r}."
@@ -76,9 +85,34 @@ def as_margin(name: str, margin: Any, *other_names: str) -> Any:
     return parts.as_margins(*margin)
 
 
+def _values_of(margin: Any, kind: type) -> dict[str, Any]:
+    values = {name: getattr(margin, name) for name in _VALUES if isinstance(margin, Margin)}
+    return {name: value for name, value in values.items() if isinstance(value, kind)}
+
+
+def has_schedule(margin: Any) -> bool:
+    return bool(_values_of(margin, Schedule))
+
+
+def is_by_class(margin: Any) -> bool:
+    return bool(_values_of(margin, np.ndarray))
+
+
+def check_classes(margin: Any, num_classes: int | None) -> None:
+    for name, array in _values_of(margin, np.ndarray).items():
+        if num_classes not in (None, len(array)):
+            raise ValueError(
+                f"`{name}` must have a number for each of {num_classes} classes, got {len(array)}."
+            )
+
+
+def follow_step(margin: Margin, step: Callable[[], tf.Tensor]) -> None:
+    margin._head.step = step
+
+
 def triple_of(margin: Any) -> tuple[float, float, float] | None:
     """The three numbers that the kernel takes, unless the margin has a formula of its own."""
-    if type(margin) is Margin:
+    if type(margin) is Margin and not (has_schedule(margin) or is_by_class(margin)):
         return (margin.margin1, margin.margin2, margin.margin3)
     return None if isinstance(margin, Margin) else _NAMED.get(margin, margin)
 

@@ -42,3 +42,14 @@ def for_model(
         return _by_rows(main, **attributes), partner
     _compat.set_inner(optimizer, _by_rows(main, **attributes))
     return optimizer, partner
+
+
+def slots_of(optimizer: Any, weight: Any) -> list[keras.Variable]:
+    """`optimizer` is the model's, without its loss scaling."""
+    owner = optimizer._owner_of(weight) if isinstance(optimizer, RowStep) else optimizer
+    if not (isinstance(owner, RowStep) and owner.has_row_rule):
+        raise ValueError(f"`slots` knows SGD, Adam, AdamW and Adagrad, not {type(owner).__name__}.")
+    if not any(weight is variable for variable in owner.built_for):
+        name = getattr(weight, "path", type(weight).__name__)
+        raise ValueError(f"`weight` must be a trainable weight of this model, got {name}.")
+    return owner.slots(weight, owner._rule(weight))

@@ -1,3 +1,4 @@
-"""Scores and the best classes, from stock ops alone."""
+"""All scores, and the best classes."""
 
-from keras_layers.serving._scores import Bans, StockRows, all_scores, best_scores
+from keras_layers.serving._scores import StockRows, all_scores
+from keras_layers.serving._top_k import Bans, best_scores, nearest

@@ -180,11 +180,11 @@ class EmbeddingModel(keras.Model):
                 tables.embedding_layers(self.backbone), y_pred, self.head.ignore_index
             )
         sampled = training or self.evaluation == "sampled"
-        metrics = [] if step is None else state.metrics
+        metrics = [] if step is None else [one.metrics[0] for one in state.metrics]
         options: Any = {
             "sampled": sampled,
             "training": training,
-            "depth": _metrics.depth_of(metrics),
+            "depth": heads.depth_of(metrics),
         }
         found = heads.losses_for_mean(self.head, y_pred, y, sample_weight, mask, **options)
         loss, rows = _metrics.mean_loss(found, metrics)
@@ -192,7 +192,7 @@ class EmbeddingModel(keras.Model):
             step.rows = rows
             if found.draws and not state.checked_sample:
                 state.checked_sample = True
-                _metrics.warn_of_small_samples(state.metrics, found.draws)
+                heads.warn_of_small_samples(metrics, found.draws)
         added = [_compat.added_loss(self, term) for term in self.losses]
         return tf.add_n([loss, *(tf.cast(term, loss.dtype) for term in added)])
 
@@ -342,6 +342,18 @@ class EmbeddingModel(keras.Model):
                     if one is not None:
                         saving.carry_optimizer(one, getattr(model, name), self.head, head, keep)
         return model
+
+    def slots(self, weight: keras.Variable) -> list[keras.Variable]:
+        """The optimizer's state for a trainable weight. That of a `Table` is `Table`s too.
+
+        For SGD it is the momentum, if there is any; for Adam the two moments, and with `amsgrad`
+        the largest second one; for Adagrad the accumulator.
+        """
+        self._symbolic_inputs()
+        if not self.compiled or self.optimizer is None:
+            raise ValueError("This model has no optimizer yet: call `compile` first.")
+        self._build_optimizer()
+        return optimizers.slots_of(_compat.unscaled(self.optimizer), weight)
 
     def _added_weights(self) -> list[keras.Variable]:
         """Those of a subclass."""

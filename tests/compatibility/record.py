@@ -123,6 +123,18 @@ MODELS = {
     "format_2/cap": lambda: embedding_model(
         lambda _: LinearSoftmax(CLASSES, scale=2, soft_cap=1, z_loss=0.1), LazySGD(0.1)
     ),
+    "format_2/schedule": lambda: embedding_model(
+        lambda _: PartialFC(
+            CLASSES,
+            1.0,
+            margin=Margin(
+                1, optimizers.schedules.PolynomialDecay(0, 9, 0.5), np.arange(CLASSES) / 50
+            ),
+            scale=optimizers.schedules.PolynomialDecay(1, 9, 4),
+            label_smoothing=0.1,
+        ),
+        LazySGD(0.1),
+    ),
     "format_2/bias": lambda: embedding_model(
         lambda _: NCE(CLASSES, 3, bias_initializer="ones", sharded=True), LazyAdagrad(0.1)
     ),

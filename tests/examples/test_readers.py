@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from corpus import read_corpus, split_words
 from options import InputError
-from photos import load_photos
+from photos import find_photos, read_photo
 from PIL import ExifTags, Image
 
 TEXT = "The café, the fine cook.\nA cook's café; THE end\n"
@@ -71,7 +71,7 @@ PICTURE = Image.fromarray(PATTERN)
 def photo_of(image, name, **options):
     Path("people/one").mkdir(parents=True)
     image.save(Path("people/one", name), **options)
-    return load_photos(Path("people"), 16)[0][0]
+    return read_photo(find_photos(Path("people")).images[0], 16)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_hidden_files_are_passed_over_and_other_files_reported(capsys):
         PICTURE.save(Path("people", name))
     for name in ("a/._1.png", "a/2.heic", "list.txt"):
         Path("people", name).write_text("no image")
-    assert load_photos(Path("people"), 4)[1].tolist() == [0, 1, 1]
+    assert find_photos(Path("people")).labels.tolist() == [0, 1, 1]
     assert "Skipped 1 other files or folders, like people/a/2.heic" in capsys.readouterr().err
 
 
@@ -123,14 +123,14 @@ def test_a_photo_that_is_cut_short_is_named(name, share):
     file = Path("people/one", name)
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     with pytest.raises(InputError, match=f"{file} is not an image"):
-        load_photos(Path("people"), 16)
+        read_photo(file, 16)
 
 
 def test_glyphs_leave_out_blanks_and_twins_and_are_drawn_once(monkeypatch):
     """Of these characters the space is blank, and Greek Alpha is a twin of A."""
     arguments = glyphs.bundled_fonts(), [ord(c) for c in " AB\N{GREEK CAPITAL LETTER ALPHA}"], 16
-    images, labels = glyphs.load_glyphs(*arguments, Path())
-    assert set(labels) == {0, 1}
+    images, labels, names = glyphs.load_glyphs(*arguments, Path())
+    assert (set(labels), names) == ({0, 1}, ["A", "B"])
     assert images.shape == (len(labels), 16, 16, 1)
     assert len(np.unique(images, axis=0)) == len(images) > 20
     monkeypatch.setattr(glyphs, "_render", None)

@@ -63,14 +63,14 @@ def emulated_through_xla(handlers=HANDLERS, jobs=1):
 
 
 def for_cpu(jobs=1):
-    """The CPU kernels, sanitized. Highway's headers and dispatch come from TensorFlow's wheel."""
-    wheel, libraries = _tensorflow()
+    """The CPU kernels, sanitized. Highway's headers come from TensorFlow's wheel."""
+    wheel, _ = _tensorflow()
     kernels = [*SANITIZED, f"-isystem{wheel}/include/external/highway"]
     if platform.machine() == "x86_64" and "avx512f" not in Path("/proc/cpuinfo").read_text():
         kernels += ["-DHWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_SSE2))"]  # It could not be run.
     units = [(kernels, source) for source in sorted(CC.glob("cpu/*.cc"))]
     units += _op_layer(SANITIZED, "-DMC_WITH_CPU")
-    return _library("cpu", units, [CXX, "-shared", *SANITIZERS], libraries, jobs)
+    return _library("cpu", units, [CXX, "-shared", *SANITIZERS], [], jobs)
 
 
 def sanitizer_environment():

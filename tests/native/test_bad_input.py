@@ -27,6 +27,7 @@ CALLS = [
     ("KthValue", "T:abc i:", AXIS),
     ("KthValueGrad", "T:abc i:ac T:ac", AXIS),
     ("LinearCrossEntropy", "f:ab f:cb f:c i:a f:a f:", IGNORING),
+    ("LinearCrossEntropyGrad", "f:ab f:cb f:c i:a f:a f: f: f:ab f:cb f:c", IGNORING),
     ("NceIds", "i:ac i:ab", {"num_classes": "d", **IGNORING}),
     (
         "NceLoss",
@@ -36,6 +37,8 @@ CALLS = [
     ("NceLossGrad", "T:ab W:ac", {}),
     ("NoiseSample", "i:a i:b i:2", {"num_classes": "a"}),
     ("PoolRows", "T:ab i:c W:c i:d", {}),
+    ("RowScores", "T:ab f:cb i:d", {"normalize": 1, "whole": 0}),
+    ("RowScoresGrad", "b:ab T:cdb i:0 b:acd", {"normalize": 1, "whole": 1, "frozen": 0}),
     ("SoftCrossEntropy", SOFT_ROWS, {"from_logits": 1}),
     ("SoftCrossEntropyGrad", f"{SOFT_ROWS} W:a2 W:a1", {"from_logits": 0}),
     ("SoftmaxCrossEntropy", f"{SOFTMAX_ROWS} W:0 W:a3", {"margin": "falling", **IGNORING}),
@@ -45,6 +48,8 @@ CALLS = [
     ("SoftmaxStats", "T:a2 i:a i:5 W:5 W:a2", IGNORING),
     ("SquareRows", "W:ad i:ad T:ab", {"table_rows": "c"}),
     ("SumRows", "i:a T:ab", {"table_rows": "c"}),
+    ("TopRows", "f:d0 i:3 h:c i:b T:ab f:cb f:c", {"normalize": 1, "ceiling": 0}),
+    ("TopScores", "f:d0 i:3 h:0 i:b f:ac", {}),
     ("UpdateOuterRows", "W:ad i:ad T:ab W:6 T:cb T:cb", {"rule": "momentum"}),
     ("UpdateRoundedOuterRows", "i:3 f:ad i:ad f:ab f:6 b:cb f:c", {"rule": "row_adagrad"}),
     ("UpdateRoundedRows", "i:3 i:a f:ab f:6 b:cb b:cb b:cb", {"rule": "adam"}),
@@ -74,7 +79,7 @@ def hostile_call(rng, signature, attrs):
     elif roll < 0.6 and attrs:
         name = str(rng.choice(list(attrs)))
         attrs[name] = rng.choice(INTEGERS, np.shape(attrs[name]))
-    types = {"i": INT64, "f": FLOAT32, "b": FLOATS[1], "T": t, "W": wide(t)}
+    types = {"i": INT64, "f": FLOAT32, "h": FLOATS[0], "b": FLOATS[1], "T": t, "W": wide(t)}
     with np.errstate(over="ignore"):
         inputs = [
             cast(rng.choice(INTEGERS if kind == "i" else NUMBERS, shape), types[kind])

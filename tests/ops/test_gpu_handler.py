@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not EMULATED, reason="`make test-emulated` runs 
 
 @pytest.mark.parametrize("op", raw_ops.OPS)
 def test_a_custom_call_goes_through_the_gpu_handler(op, rng):
-    calls = ctypes.CDLL(_library._PATH).manyclass_gpu_handler_calls
+    calls = ctypes.CDLL(_library.BRIDGE).manyclass_gpu_handler_calls
     calls.restype = ctypes.c_int64
     before = calls()
     raw_ops.run(op, raw_ops.valid_calls(rng, 3, 5, 4, 2)[op], "xla", rng)

@@ -2,14 +2,17 @@
 
 import json
 import platform
+import re
 import runpy
+import subprocess
 import warnings
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from op_support import EMULATED
 
-from tf_ops import _library, build_info
+from tf_ops import _library, build_info, kth_value
 
 
 @pytest.fixture
@@ -17,8 +20,8 @@ def load(monkeypatch, tmp_path):
     """Runs the loader afresh, as for a library built with other settings."""
 
     def load(gpus=(), **built):
-        (tmp_path / "_manyclass.json").write_text(json.dumps({**_library._BUILT, **built}))
-        (tmp_path / "_manyclass.so").symlink_to(_library._PATH)
+        (tmp_path / "build.json").write_text(json.dumps({**_library.BUILT, **built}))
+        (tmp_path / _library.KERNELS.name).symlink_to(_library.KERNELS)
         monkeypatch.setenv("MANYCLASS_LIBRARY_DIR", str(tmp_path))
         monkeypatch.setattr(tf, "load_op_library", lambda _: _library.raw)
         monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: list(gpus))
@@ -46,11 +49,35 @@ def test_names_the_cuda_architectures(load):
     assert info["cuda_architectures"] == ["sm_75", "sm_80", "compute_80", "compute_90"]
 
 
-def test_another_tensorflow_is_refused_with_the_remedy(load):
-    with pytest.raises(ImportError) as error:
-        load(tensorflow="2.3.4")
-    for part in ("built for TensorFlow 2.3.4", tf.__version__, "pip install tensorflow==2.3.4"):
-        assert part in str(error.value)
+def test_the_kernels_link_no_tensorflow():
+    def output_of(*command):
+        return subprocess.run([*command, _library.KERNELS], capture_output=True, text=True).stdout
+
+    assert "libstdc++" in output_of("objdump", "-p") and "tensorflow" not in output_of(
+        "objdump", "-p"
+    ).replace(str(_library.KERNELS), "")
+    assert not re.findall("tensorflow|absl|hwy|xla", output_of("nm", "-D", "-u"))
+
+
+@pytest.mark.skipif(not EMULATED, reason="only the emulation can plant these errors")
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (35, "CUDA 13.0, which needs NVIDIA's driver 580.*supports CUDA 12.2. Update it"),
+        (
+            209,
+            "no code that this driver can run on this GPU, sm_70. Reinstall it with CUDAARCHS=70",
+        ),
+        (222, "no code that this driver can run"),
+    ],
+)
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_driver_or_card_that_does_not_suit_is_named_with_the_remedy(
+    error, message, xla, monkeypatch
+):
+    monkeypatch.setenv("MC_LAUNCH_ERROR", str(error))
+    with pytest.raises(tf.errors.OpError, match=message):
+        tf.function(lambda x: kth_value(x, 1), jit_compile=xla)(tf.ones([3]))
 
 
 def test_a_missing_library_says_how_to_build_it(monkeypatch, tmp_path):

@@ -287,8 +287,8 @@ def test_float32_gradients_whatever_the_forward_pass_foresaw(rng, mode, spread):
 
 @pytest.mark.parametrize(("weighted", "foreseen", "runs"), [(0, 0, 1), (1, 1, 1), (1, 0, 2)])
 def test_foreseen_weights_spare_a_second_run(cpu_only, rng, monkeypatch, weighted, foreseen, runs):
-    kernel = mock.Mock(wraps=raw.manyclass_linear_cross_entropy)
-    monkeypatch.setattr(raw, "manyclass_linear_cross_entropy", kernel)
+    kernel = mock.Mock(wraps=raw.manyclass_linear_cross_entropy_grad)
+    monkeypatch.setattr(raw, "manyclass_linear_cross_entropy_grad", kernel)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
     x, w, _ = (tensor(x, tf.float32) for x in problem(rng))
     weights = tensor(rng.uniform(size=5) if weighted else np.ones(5), tf.float32)
@@ -298,7 +298,8 @@ def test_foreseen_weights_spare_a_second_run(cpu_only, rng, monkeypatch, weighte
         loss = tf.reduce_mean(weights * linear_losses(*given, weights if foreseen else None).loss)
     expected = reference((x, w, 0), LABELS, array(weights) / 5)[1:3]
     assert_all_close(tape.gradient(loss, [x, w]), expected, tf.float32)
-    assert kernel.call_count == runs
+    factor = kernel.call_args.args[6]
+    assert factor.numpy() == pytest.approx(1 / 5 if runs == 1 else 0)
 
 
 @pytest.mark.parametrize("under_tape", [False, True])

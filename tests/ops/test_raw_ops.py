@@ -80,6 +80,28 @@ def valid_calls(rng, b, c, d, k):
         "table": Spec(tf.bfloat16, c, d, variable=True),
         "slots": [Spec(slot_type, *slot_shape, variable=True) for _ in range(RULES[rule])],
     }
+    linear = {
+        "inputs": Spec(tf.float32, b, d),
+        "table": Spec(tf.float32, c, d, **table),
+        "bias": Spec(tf.float32, c),
+        "labels": labels,
+        "weights": Spec(tf.float32, b),
+        "smoothing": Spec(tf.float32),
+        "ignore_index": -100,
+    }
+    short = tf.float32 if t == tf.float64 else t
+    product = {
+        "inputs": Spec(short, b, d),
+        "table": Spec(tf.float32, c, d, **table),
+        "normalize": flag,
+    }
+    some_rows = {**product, "ids": ids(k, bound=c), "Table": tf.float32}
+    selection = {
+        "places": Spec(tf.float32, k, 0),
+        "span": [0, c, c] if flag else ids(3, least=c, bound=c + 1),
+        "allowed": Spec(tf.float16, c),
+        "excluded": ids(k, bound=b * c),
+    }
     return {
         "AddRows": {"total": Spec(t, c, d), "rows": Spec(t, b, d), "first": ids(bound=c)},
         "AliasTable": {"weights": Spec(tf.float64, c)},
@@ -115,14 +137,13 @@ def valid_calls(rng, b, c, d, k):
         },
         "KthValue": {**along, "k": ids(least=1, bound=c + 1), "keepdims": flag},
         "KthValueGrad": {**along, "indices": ids(b, d, bound=c), "upstream": Spec(t, b, d)},
-        "LinearCrossEntropy": {
-            "inputs": Spec(tf.float32, b, d),
-            "table": Spec(tf.float32, c, d, **table),
-            "bias": Spec(tf.float32, c),
-            "labels": labels,
-            "weights": Spec(tf.float32, b),
-            "smoothing": Spec(tf.float32),
-            "ignore_index": -100,
+        "LinearCrossEntropy": linear,
+        "LinearCrossEntropyGrad": {
+            **linear,
+            "factor": Spec(tf.float32),
+            "earlier_for_inputs": Spec(tf.float32, b, d),
+            "earlier_for_table": Spec(tf.float32, c, d),
+            "earlier_for_bias": Spec(tf.float32, c),
         },
         "NceIds": {
             "labels": ids(b, 2, bound=c),
@@ -156,6 +177,8 @@ def valid_calls(rng, b, c, d, k):
             "Table": stored,
             "T": t,
         },
+        "RowScores": some_rows,
+        "RowScoresGrad": {**some_rows, "upstream": Spec(short, b, k)},
         "SoftCrossEntropy": soft,
         "SoftCrossEntropyGrad": {**soft, "slopes": Spec(wide, b, 2), "upstream": Spec(wide, b, 1)},
         "SoftmaxCrossEntropy": {
@@ -177,6 +200,8 @@ def valid_calls(rng, b, c, d, k):
             "table_rows": c,
         },
         "SumRows": {**sparse, "table_rows": c},
+        "TopRows": {**selection, **product, "bias": Spec(tf.float32, c, **table)},
+        "TopScores": {**selection, "scores": Spec(tf.float32, b, c)},
         "UpdateOuterRows": {**step, "factors": Spec(wide, b, k), "ids": ids(b, k, bound=c)},
         "UpdateRoundedOuterRows": {
             **rounded,

@@ -359,3 +359,20 @@ def test_set_first_epoch_and_unbuilt_copy():
     assert model.fit(ONES, ONES, epochs=3, verbose=0).epoch == [2]
     copy = _compat.unbuilt_copy(model.optimizer)
     assert not copy.built and copy.get_config() == model.optimizer.get_config()
+
+
+def test_set_compiled_metrics_counts_for_the_steps_but_not_for_the_config():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+    _compat.set_compiled_metrics(model, ["mse"], None)
+    assert set(model.test_on_batch(tf.ones([2, 1]), tf.ones([2, 1]), return_dict=True)) == {
+        "loss",
+        "mse",
+    }
+    assert model.get_compile_config()["metrics"] == ["mae"]
+
+
+def test_has_shuffle():
+    data = tf.data.Dataset.range(4)
+    assert _compat.has_shuffle(tf.data.Dataset.zip(data, data.shuffle(2)).batch(2).prefetch(1))
+    assert not _compat.has_shuffle(data.batch(2))

@@ -22,8 +22,8 @@ def save(model, path):
 
 @pytest.mark.parametrize("name", [*FILES, "checkpoint"])
 def test_no_table_or_slot_is_ever_whole_in_an_array(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_table, "BLOCK_ELEMENTS", 2**14)
-    rows, path = 2**19, tmp_path / name
+    monkeypatch.setattr(_table, "BLOCK_ELEMENTS", 2**15)
+    rows, path = 2**20, tmp_path / name
 
     def large(seed):
         keras.utils.set_random_seed(seed)

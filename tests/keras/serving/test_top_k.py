@@ -8,6 +8,7 @@ import tensorflow as tf
 from head_support import CLASSES, WIDTH, head_of, normal, scores_of
 from op_support import every_mode, in_mode
 
+import keras_layers
 from keras_layers import EmbeddingModel
 from tf_ops import _chunked_softmax
 
@@ -97,3 +98,42 @@ def test_a_scorer_follows_its_variable_and_exports_as_stock_ops(tmp_path):
 def test_bad_arguments(options, message):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
         head_of("nce").top_k(X, **options)
+
+
+@pytest.mark.parametrize("form", ["while scoring", "beside cuBLAS", "scorer"])
+@pytest.mark.parametrize("k", [1, 7, 300])
+def test_every_form_has_one_order_of_ties_nan_and_bans(form, k, monkeypatch):
+    monkeypatch.setattr("tf_ops._chunked_softmax.TILE_ELEMENTS", 1)
+    monkeypatch.setattr("tf_ops._row_scores.has_gpu", lambda: form == "beside cuBLAS")
+    rng, classes = np.random.default_rng(k), 700
+    head = keras_layers.LinearSoftmax(classes, embedding_dim=3)
+    model = keras_layers.EmbeddingModel(
+        keras.Sequential([keras.Input([3]), keras.layers.Identity()]), head
+    )
+    head.table.assign(rng.integers(-2, 3, (classes, 3)))
+    head.bias.assign_rows([699, 40, 41, 600, 5], [np.nan, np.inf, -np.inf, np.nan, -np.inf])
+    x = np.float32(rng.integers(-2, 3, (4, 3)))
+    scores = x @ head.table.numpy().T + head.bias.numpy()
+    order = np.lexsort([np.where(np.isnan(scores), 0, -scores), ~np.isnan(scores)])
+    allowed, exclude = np.arange(classes) % 5 != 4, order[:, 1:9:3]
+    kept = [
+        [i for i in row if allowed[i] and i not in own]
+        for row, own in zip(order, exclude, strict=True)
+    ]
+    if form == "scorer":
+        found = model.scorer(k)(x), model.scorer(k, exclude=True, allowed=allowed)((x, exclude))
+    else:
+        found = head.top_k(x, k), head.top_k(x, k, exclude=exclude, allowed=allowed)
+    for (values, ids), right in zip(
+        found, (order[:, :k], np.array([row[:k] for row in kept])), strict=True
+    ):
+        np.testing.assert_array_equal(ids, right)
+        np.testing.assert_array_equal(values, np.take_along_axis(scores, right, 1))
+
+
+def test_under_a_tape_the_best_scores_have_a_gradient():
+    head, x = keras_layers.LinearSoftmax(9, embedding_dim=3), tf.ones([2, 3])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        values, ids = head.top_k(x, 2)
+    np.testing.assert_allclose(tape.gradient(values, x), head.table.numpy()[ids].sum(1), 1e-5)

@@ -138,14 +138,14 @@ def test_a_deleted_model_frees_its_table(kind, replicas):
 
 @pytest.mark.parametrize(
     "metrics",
-    [["accuracy"], [keras.metrics.SparseTopKCategoricalAccuracy()]],
+    [["mae"], [keras.metrics.SparseTopKCategoricalAccuracy()]],
     ids=["name", "object"],
 )
 @pytest.mark.parametrize("argument", ["metrics", "weighted_metrics"])
 def test_keras_metrics_on_a_heads_losses_are_refused(metrics, argument):
     model = functional(head_of("nce"), LazySGD(), **{argument: metrics})
     for run in (model.fit, model.evaluate):
-        with pytest.raises(ValueError, match="score a head's losses.*`EmbeddingModel`"):
+        with pytest.raises(ValueError, match="score a head's losses.*recall@K"):
             run([X, Y], Y, verbose=0)
     assert model.predict([X, Y], verbose=0).shape == (6,)
 
@@ -163,8 +163,7 @@ def test_metrics_of_other_outputs_and_of_the_losses_themselves_are_fine():
     model.compile(LazySGD(), [HeadLoss(), "mse"], metrics={"id": [worst], "age": ["mae"]})
     assert {"id_worst", "age_mae"} <= set(model.fit([X, Y], [Y, Y], verbose=0).history)
     model.compile(LazySGD(), [HeadLoss(), "mse"], metrics=["accuracy", "mae"])
-    with pytest.raises(ValueError, match="'accuracy'"):
-        model.fit([X, Y], [Y, Y], verbose=0)
+    assert {"id_accuracy", "age_mae"} <= set(model.fit([X, Y], [Y, Y], verbose=0).history)
 
 
 @pytest.mark.parametrize(("optimizer", "count"), [("adam", 1), (LazyAdam, 0)])

@@ -21,7 +21,9 @@ from native.checks import (
     pool_rows,
     recorded,
     rounded_rows,
+    row_scores,
     softmax_cross_entropy,
+    top_scores,
     update_rows,
 )
 
@@ -40,7 +42,9 @@ CHECKS = {
         pool_rows,
         recorded,
         rounded_rows,
+        row_scores,
         softmax_cross_entropy,
+        top_scores,
         update_rows,
     )
     for name, function in vars(module).items()

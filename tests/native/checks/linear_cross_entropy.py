@@ -66,3 +66,16 @@ def check_ties_masked_classes_and_bad_labels(run, rng):
     assert_close(loss, np.array([np.log(3), np.log(3), np.nan]))
     assert_equal(ahead, [2, 0, np.nan])
     assert_close(for_bias, np.pad([-1 / 3, 2 / 3, 0, -1 / 3], (0, 100)), 1)
+
+
+def check_gradients_for_other_weights(run, rng):
+    x, table = normal(rng, (9, 5), FLOAT32), normal(rng, (30, 5), FLOAT32)
+    given = x, table, normal(rng, 30, FLOAT32), rng.integers(30, size=9)
+    guess, other = normal(rng, (2, 9), FLOAT32)
+    earlier = fused(run, *given, guess)[3:]
+    for factor, weights in [(0.5, guess / 2), (0, other)]:
+        more = weights, cast(0, FLOAT32), cast(factor, FLOAT32), *earlier
+        found = run("LinearCrossEntropyGrad", *given, *more, ignore_index=IGNORED)
+        for_inputs, for_table, for_bias = fused(run, *given, weights)[3:]
+        for one, expected in zip(found, (for_table, for_inputs, for_bias), strict=True):
+            assert_close(one, exact(expected), 10)

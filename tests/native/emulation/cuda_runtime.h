@@ -70,9 +70,22 @@ T atomicMin(T* address, T value) {
   return old;
 }
 
-enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorInvalidConfiguration };
+#define CUDART_VERSION 13000
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorMemoryAllocation,
+  cudaErrorInvalidConfiguration,
+  cudaErrorInsufficientDriver = 35,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222
+};
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor
+};
 
 struct cudaLaunchConfig_t {
   dim3 gridDim = dim3(), blockDim = dim3();
@@ -86,6 +99,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024 || threads % 32 != 0) {
     return cudaErrorInvalidConfiguration;
   }
+  if (const char* planted = std::getenv("MC_LAUNCH_ERROR"))
+    return static_cast<cudaError_t>(std::atoi(planted));
   emulation::QueueGrid(config->stream, blocks, threads, [=] { kernel(arguments...); });
   return cudaSuccess;
 }
@@ -98,8 +113,18 @@ inline cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 // One multiprocessor, so that small inputs already go round the grid-stride loops.
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = 1;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrMultiProcessorCount      ? 1
+           : attribute == cudaDevAttrComputeCapabilityMajor ? 7
+                                                            : 0;
+  return cudaSuccess;
+}
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  *version = 12020;
+  return cudaSuccess;
+}
+inline cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = CUDART_VERSION;
   return cudaSuccess;
 }
 inline cudaError_t cudaMalloc(void** memory, size_t bytes) {

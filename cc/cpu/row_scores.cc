@@ -1,0 +1,258 @@
+// Each block of the table is read, normalised and multiplied while it is in cache.
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/row_scores.cc"
+#include "hwy/foreach_target.h"
+
+#include "cpu/panels-inl.h"
+#include "hwy/cache_control.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace manyclass::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kRowsPerTask = 171 * kHeight;
+
+template <bool kPairs>
+void Forward(const Device& device, const RowScoresArgs& args) {
+  const Product& p = args.product;
+  const int64_t panels = CeilDiv(p.columns, kWidth), count = panels * CeilDiv(p.rows, kRowsPerTask);
+  const int64_t cost = (std::min(p.rows, kRowsPerTask) + 16) * (p.width + 16) * kWidth / 16;
+  const Scorer<kPairs> scorer(device, p, device.WorkersFor(count, cost));
+  device.For(count, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+    Soon soon;
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t first = item % panels * kWidth, top = item / panels * kRowsPerTask;
+      const int64_t size = std::min<int64_t>(kWidth, p.columns - first);
+      const int64_t rows = std::min(kRowsPerTask, p.rows - top);
+      scorer.Pack(first, rows, worker, soon);
+      VisitShortFloat(p.type, [&](auto t) HWY_ATTR {
+        auto* scores = static_cast<decltype(t)*>(args.scores) + top * p.columns + first;
+        if constexpr (sizeof(t) == 4) {
+          if (size == kWidth) return scorer.Score(top, rows, scores, p.columns, worker, soon);
+        }
+        for (int64_t row = 0; row < rows; row += kHeight) {
+          const int64_t height = std::min<int64_t>(kHeight, rows - row);
+          HWY_ALIGN float tile[kHeight][kWidth];
+          for (int64_t i = 0; i < height; ++i) PrefetchRow(scores + (row + i) * p.columns, size);
+          scorer.Score(top + row, height, tile[0], kWidth, worker, soon);
+          for (int64_t i = 0; i < height; ++i)
+            Scale(tile[i], 1, size, scores + (row + i) * p.columns);
+        }
+      });
+    }
+  });
+}
+
+void RowScores(const Device& device, const RowScoresArgs& args) {
+  if (args.product.rows == 0 || args.product.columns == 0) return;
+  VisitWords(args.product.type, [&](auto pairs) HWY_ATTR { Forward<pairs.value>(device, args); });
+}
+
+constexpr int64_t kColumns = 16 * kHeight, kRows = 22 * kHeight;  // Of a block of the upstream.
+
+// Both gradients have a vector span the width, which is cut into panels of kWidth.
+template <bool kPairs>
+class Backward {
+ public:
+  static constexpr int64_t kPerWord = kPairs ? 2 : 1;
+
+  Backward(const Device& device, const RowScoresGradArgs& args)
+      : args_(args),
+        p_(args.product),
+        padded_(RoundedUp(p_.width, kWidth)),
+        stride_(padded_ + kStep),  // Rows that are a power of two apart would share cache sets.
+        input_depth_(CeilDiv(p_.rows, kPerWord)),
+        own_size_(3 * kColumns * stride_ + 2 * kRows * kColumns) {
+    const int64_t blocks = CeilDiv(p_.columns, kColumns);
+    const int64_t cost = (p_.rows + 16) * (p_.width + 16) * kColumns / 16;
+    const int64_t by_columns = device.WorkersFor(blocks, cost);
+    const int64_t slabs = CeilDiv(p_.rows, kRows);
+    const int64_t by_rows = device.WorkersFor(slabs, blocks * cost / slabs);
+    // Parts of the columns need sums of their own. Parts of the rows read the table once more.
+    const bool at_once =
+        by_rows == 1 || (blocks >= 8 * by_columns && by_columns * p_.rows * stride_ <= 1 << 24);
+    const int64_t sets = at_once ? by_columns : 1;
+    own_ = device.scratch.Take<float>(std::max(by_columns, by_rows) * own_size_);
+    float* sums = device.scratch.Take<float>(sets * p_.rows * stride_);
+    Zero(device, sums, sets * p_.rows * stride_ * sizeof(float));
+    if (args.for_vectors != nullptr) PackInputs(device);
+
+    // The parts are fixed, so that no sum depends on which thread is faster.
+    const auto split = [&](int64_t parts, int64_t units, auto body) HWY_ATTR {
+      device.For(parts, INT32_MAX, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+        for (int64_t i = begin; i < end; ++i) body(i, units * i / parts, units * (i + 1) / parts);
+      });
+    };
+    if (at_once || args.for_vectors != nullptr) {
+      split(by_columns, blocks, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+        float* own = at_once ? sums + part * p_.rows * stride_ : nullptr;
+        Work(part, begin, end, 0, p_.rows, own, args.for_vectors != nullptr);
+      });
+    }
+    if (!at_once) {
+      split(by_rows, slabs, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+        Work(part, 0, blocks, begin * kRows, std::min(end * kRows, p_.rows), sums, false);
+      });
+    }
+    device.For(p_.rows, sets * p_.width, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t row = begin; row < end; ++row) {
+        float* to = args.for_inputs + row * p_.width;
+        Scale(sums + row * stride_, 1, p_.width, to);
+        for (int64_t i = 1; i < sets; ++i)
+          AddScaled(sums + (i * p_.rows + row) * stride_, 1, p_.width, to);
+      }
+    });
+  }
+
+ private:
+  // Writes line `k` of panels [padded_ / kWidth, depth, kWidth], from kPerWord vectors.
+  void PackLine(const Column* vectors, int64_t k, int64_t depth, float* panels) const {
+    const Column even = vectors[0], odd = vectors[kPerWord - 1];
+    for (int64_t d = 0; d < padded_; d += kStep) {
+      auto words = even.At(d);
+      if constexpr (kPairs) words = Pairs(words, odd.At(d));
+      Store(words, panels + (d / kWidth * depth + k) * kWidth + d % kWidth, All());
+    }
+  }
+
+  void PackInputs(const Device& device) {
+    inputs_ = device.scratch.Take<float>(input_depth_ * padded_);
+    const Product inputs = {p_.type, p_.type, nullptr, p_.inputs, nullptr, 0,
+                            p_.rows, p_.rows, 1,       p_.width,  false};
+    float* rooms =
+        device.scratch.Take<float>(device.WorkersFor(input_depth_, padded_) * 2 * padded_);
+    device.For(input_depth_, padded_, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+      for (int64_t k = begin; k < end; ++k) {
+        Column rows[kPerWord];
+        for (int i = 0; i < kPerWord; ++i) {
+          rows[i] = ColumnOf(inputs, k * kPerWord + i, false, rooms + (2 * worker + i) * padded_);
+        }
+        PackLine(rows, k, input_depth_, inputs_);
+      }
+    });
+  }
+
+  // A block of the upstream: in lines of kColumns words that pair up rows, and as it lies.
+  void PackUpstream(int64_t top, int64_t height, int64_t first, int64_t size, float* down,
+                    float* across) const {
+    if constexpr (kPairs) {
+      const auto* from = static_cast<const BFloat16*>(args_.upstream) + top * p_.columns + first;
+      const Tag<uint32_t> words;
+      for (int64_t i = 0; i < height; i += 2) {
+        const BFloat16* even = from + i * p_.columns;
+        for (int64_t row = i; row < std::min(i + 2, height); ++row) {
+          across[row * kColumns / 2 + (size - 1) / 2] = 0;
+          memcpy(across + row * kColumns / 2, from + row * p_.columns, 2 * size);
+        }
+        ForVectors<float>(size, [&](int64_t j, auto part) HWY_ATTR {
+          const auto low = hn::ShiftRight<16>(hn::BitCast(words, Load(even + j, part)));
+          const auto high = i + 1 < height ? Load(even + p_.columns + j, part) : Splat(0.f);
+          Store(hn::Or(hn::BitCast(Tag<float>(), low), high), down + i / 2 * kColumns + j, All());
+        });
+      }
+    } else {
+      for (int64_t i = 0; i < height; ++i) {
+        Widen(p_.type, args_.upstream, (top + i) * p_.columns + first, size, down + i * kColumns);
+      }
+    }
+  }
+
+  void AskForUpstream(int64_t top, int64_t bottom, int64_t first, Soon& soon) const {
+    const int64_t bytes = SizeOf(p_.type), size = std::min(kColumns, p_.columns - first);
+    for (int64_t row = top; size > 0 && row < std::min(top + kRows, bottom); ++row) {
+      soon.Add(static_cast<const char*>(args_.upstream) + (row * p_.columns + first) * bytes,
+               size * bytes);
+    }
+  }
+
+  // A large gradient is written past the caches, which spares reading it first.
+  void Project(const Column& column, const float* sums, float* to) const {
+    const float along = p_.normalize ? Dot(sums, column.values, column.size) * column.factor : 0;
+    const auto back = Splat(along * column.factor), inverse_norm = Splat(column.inverse_norm);
+    const bool streams =
+        p_.columns * p_.width > 1 << 22 && reinterpret_cast<uintptr_t>(to) % 64 == 0;
+    ForVectors<float>(p_.width, [&](int64_t d, auto part) HWY_ATTR {
+      auto gradient = Load(sums + d, part);
+      if (p_.normalize)
+        gradient = hn::Mul(hn::NegMulAdd(back, LoadAt(column.values, d, column.size), gradient),
+                           inverse_norm);
+      streams&& std::is_same_v<decltype(part), All> ? hn::Stream(gradient, Tag<float>(), to + d)
+                                                    : Store(gradient, to + d, part);
+    });
+  }
+
+  // The share of some blocks of columns, and of the rows [top, bottom), in either gradient.
+  void Work(int64_t part, int64_t begin, int64_t end, int64_t top, int64_t bottom,
+            float* for_inputs, bool for_vectors) const {
+    float *room = own_ + part * own_size_, *panels = room + kColumns * stride_;
+    float *sums = panels + kColumns * stride_, *down = sums + kColumns * stride_;
+    float* across = kPairs ? down + kRows * kColumns : down;
+    Soon soon;
+    for (int64_t first = begin * kColumns; first < end * kColumns; first += kColumns) {
+      const int64_t size = std::min(kColumns, p_.columns - first), depth = CeilDiv(size, kPerWord);
+      Column columns[kColumns];
+      for (int64_t k = 0; k < depth && (for_inputs != nullptr || p_.normalize); ++k) {
+        for (int64_t j = k * kPerWord; j < (k + 1) * kPerWord; ++j) {
+          columns[j] = ColumnOf(p_, first + j, !kPairs, room + j * stride_);
+        }
+        if (for_inputs != nullptr) PackLine(columns + k * kPerWord, k, depth, panels);
+      }
+      for (int64_t row = top; row < bottom; row += kRows) {
+        const int64_t height = std::min(kRows, bottom - row);
+        PackUpstream(row, height, first, size, down, across);
+        soon.Clear();
+        if (row + kRows < bottom) {
+          AskForUpstream(row + kRows, bottom, first, soon);
+        } else {
+          AskForUpstream(top, bottom, first + kColumns, soon);
+          AskForColumns(p_, first + kColumns, first + 2 * kColumns, soon);
+        }
+        soon.SpreadOver(height * size * padded_ / (kHeight * kWidth * kPerWord) *
+                        (for_vectors + (for_inputs != nullptr)));
+        for (int64_t d = 0; d < padded_ && for_inputs != nullptr; d += kWidth) {
+          Multiply<kPairs>({across, kColumns / kPerWord, 1}, panels + d * depth, kWidth,
+                           for_inputs + row * stride_ + d, stride_, height, depth, true, soon);
+        }
+        for (int64_t d = 0; d < padded_ && for_vectors; d += kWidth) {
+          Multiply<kPairs>({down, 1, kColumns},
+                           inputs_ + d * input_depth_ + row / kPerWord * kWidth, kWidth, sums + d,
+                           stride_, size, CeilDiv(height, kPerWord), row > top, soon);
+        }
+      }
+      for (int64_t j = 0; j < size && for_vectors; ++j) {
+        if (p_.normalize && j + 4 < size) PrefetchRow(columns[j + 4].values, p_.width);
+        Project(columns[j], sums + j * stride_, args_.for_vectors + (first + j) * p_.width);
+      }
+    }
+    hwy::FlushStream();
+  }
+
+  const RowScoresGradArgs args_;
+  const Product p_;
+  const int64_t padded_, stride_, input_depth_, own_size_;
+  float *own_ = nullptr, *inputs_ = nullptr;
+};
+
+void RowScoresGrad(const Device& device, const RowScoresGradArgs& args) {
+  const Product& p = args.product;
+  if (p.rows == 0 || p.columns == 0 || p.width == 0) {
+    Zero(device, args.for_inputs, p.rows * p.width * sizeof(float));
+    if (args.for_vectors != nullptr)
+      Zero(device, args.for_vectors, p.columns * p.width * sizeof(float));
+    return;
+  }
+  VisitWords(p.type, [&](auto pairs) HWY_ATTR { Backward<pairs.value>(device, args); });
+}
+
+}  // namespace
+}  // namespace manyclass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace manyclass::cpu {
+MC_DISPATCH(RowScores)
+MC_DISPATCH(RowScoresGrad)
+}  // namespace manyclass::cpu
+#endif

@@ -1,0 +1,107 @@
+"""Who a probe shows, of all in a gallery: the rank-k rate, as a callback."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_layers import serving
+from keras_layers.evaluation._callback import Evaluation, one_or_more
+from keras_layers.evaluation._embedder import Embedder
+from keras_layers.evaluation._examples import Examples
+from tf_ops.parts import as_int
+
+BLOCK_ELEMENTS = 2**23  # Of the gallery's embeddings that are held at once.
+
+
+@keras.saving.register_keras_serializable("manyclass")
+class Identification(Evaluation):
+    """Logs the share of probes that have a right label among their `k` nearest gallery entries.
+
+    The gallery passes by in blocks, so memory grows with the probes alone. Of equally near entries
+    the earlier comes first, and a probe whose label is not in the gallery is a miss.
+
+    Args:
+        gallery: The known examples: arrays, or a batched dataset.
+        gallery_labels: An integer or a string for each; or None if the batches have them.
+        probes: The examples to identify, in the same forms.
+        probe_labels: Likewise.
+        k: A rank, or a list of them.
+        name: The key in the logs, `"val_rank_K"` by default; with a list of ranks, `name_K`.
+        flip: Whether to add the embedding of each image's left-right mirror.
+        backbone: The model that embeds, if that is not the one being fitted.
+        freq: `"epoch"`, or a number of steps.
+
+    >>> check = Identification(np.eye(2), ["ann", "bo"], np.array([[1, 0.1]] * 2), ["ann", "bo"])
+    >>> check.evaluate(keras.layers.Identity())
+    {'val_rank_1': 0.5}
+    """
+
+    def __init__(
+        self,
+        gallery: Any,
+        gallery_labels: Any,
+        probes: Any,
+        probe_labels: Any,
+        *,
+        k: Any = 1,
+        name: str | None = None,
+        flip: bool = False,
+        backbone: keras.Layer | None = None,
+        freq: int | str = "epoch",
+    ) -> None:
+        super().__init__(flip, backbone, freq)
+        self._gallery = Examples(gallery, gallery_labels, ("gallery", "gallery_labels"))
+        self._probes = Examples(probes, probe_labels, ("probes", "probe_labels"))
+        self.k, self.name = one_or_more("k", k, as_int, 1), name
+
+    def _first_inputs(self) -> list[Any]:
+        inputs = [examples.check() for examples in (self._gallery, self._probes)]
+        kinds = {next(iter(examples))[1].dtype.kind for examples in (self._gallery, self._probes)}
+        if len(kinds) > 1:
+            raise ValueError(
+                "The labels of gallery and probes must both be integers, or both strings."
+            )
+        return inputs
+
+    def _blocks(self, embed: Embedder) -> Iterator[Any]:
+        """The gallery's embeddings and labels."""
+        waiting, size = [], 0
+        for inputs, labels in self._gallery:
+            waiting.append((unit := embed(inputs), labels))
+            if (size := size + unit.size) >= BLOCK_ELEMENTS:
+                yield map(np.concatenate, zip(*waiting, strict=True))
+                waiting, size = [], 0
+        if waiting:
+            yield map(np.concatenate, zip(*waiting, strict=True))
+
+    def _figures(self, embed: Embedder) -> dict[str, float]:
+        ranks = np.ravel(self.k).tolist()
+        keys = [
+            self.name if self.name and not np.ndim(self.k) else f"{self.name or 'val_rank'}_{k}"
+            for k in ranks
+        ]
+        found = [(embed(inputs), labels) for inputs, labels in self._probes]
+        probes, wanted = map(np.concatenate, zip(*found, strict=True))
+        cosines, right = np.empty((len(probes), 0), probes.dtype), np.empty((len(probes), 0), bool)
+        for unit, labels in self._blocks(embed):
+            if not (np.isfinite(probes).all() and np.isfinite(unit).all()):
+                return dict.fromkeys(keys, math.nan)
+            values, places = serving.nearest(
+                tf.constant(probes), tf.constant(unit), min(max(ranks), len(unit))
+            )
+            cosines = np.hstack([cosines, values])
+            right = np.hstack([right, labels[places] == wanted[:, None]])
+            order = np.argsort(-cosines, 1, kind="stable")[:, : max(ranks)]
+            cosines, right = (np.take_along_axis(x, order, 1) for x in (cosines, right))
+        return {key: float(right[:, :k].any(1).mean()) for key, k in zip(keys, ranks, strict=True)}
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"k": self.k, "name": self.name, **super().get_config()}
+        for examples in (self._gallery, self._probes):
+            labels = None if examples.labels is None else examples.labels.tolist()
+            config |= {examples.name: examples.x, examples.labels_name: labels}
+        return config

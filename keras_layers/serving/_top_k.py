@@ -1,0 +1,144 @@
+"""The best classes of each row: by our kernels, or for an export from stock ops alone."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from keras_layers import replicas, tables
+from keras_layers.serving._scores import as_logits, over_shards
+from tf_ops import parts
+from tf_ops.parts import Scores, TrueClasses, in_range
+
+_GROUP = 32  # Stock ops first find the best groups of so many classes, by their maxima.
+_CHUNK_OVER_K = 16  # In a smaller chunk, merging would cost more than scoring.
+
+
+@dataclasses.dataclass(frozen=True)
+class Bans:
+    """The classes that are not to be served."""
+
+    exclude: TrueClasses | None = None  # Each row's own, one to a line.
+    allowed: Any = None  # `[C]` booleans, for all rows.
+
+    def __bool__(self) -> bool:
+        return self.exclude is not None or self.allowed is not None
+
+    def permitted(self, ids: tf.Tensor, first: Any) -> tf.Tensor:
+        """`[B, n]`, or `[n]` for all rows. The `ids` that matter count up from `first`."""
+        found = tf.ones_like(ids, tf.bool) if self.allowed is None else tf.gather(self.allowed, ids)
+        if (lines := self.exclude) is None:
+            return found
+        columns = lines.ids[:, 0] - first
+        inside = lines.present[:, 0] & in_range(columns, tf.cast(tf.size(ids), tf.int64))
+        places = tf.stack([lines.line_rows, tf.where(inside, columns, tf.zeros_like(columns))], 1)
+        shape = [lines.num_rows, tf.size(ids)]
+        marks = tf.scatter_nd(tf.cast(places, tf.int32), tf.cast(inside, tf.float32), shape)
+        return found & tf.equal(marks, 0)
+
+
+def _top(values: tf.Tensor, real: tf.Tensor, k: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The best `k`, their places, and which are real. NaN leads, so that it shows."""
+    limit = tf.constant(values.dtype.max, values.dtype)  # Infinity would alarm checks of numerics.
+    keys = tf.where(
+        tf.equal(values, values), tf.clip_by_value(values, -limit / 2, limit / 2), limit
+    )
+    keys, places = tf.math.top_k(tf.where(real, keys, -limit), k)
+    places = tf.cast(places, tf.int64)  # Arithmetic in int32 would be the host's.
+    return tf.gather(values, places, batch_dims=1), places, keys > -limit
+
+
+def _stock_top(logits: tf.Tensor, real: tf.Tensor, k: Any, by_rows: bool) -> list[tf.Tensor]:
+    """`_top` of a chunk, among its `k` groups with the highest maxima: the best all lie in those.
+
+    `real` is `[B, n]` if it goes `by_rows`. Else it is `[n]`, and the others repeat a real score.
+    """
+    rows, groups = tf.shape(logits)[0], tf.shape(logits)[1] // _GROUP
+    grouped = tf.reshape(logits, [rows, groups, _GROUP])
+    flags = tf.reshape(real, [rows, groups, _GROUP] if by_rows else [groups, _GROUP])
+    seen = (
+        tf.where(flags, grouped, tf.constant(-logits.dtype.max, logits.dtype))
+        if by_rows
+        else grouped
+    )
+    maxima, sums = (
+        tf.reduce_max(seen, 2),
+        tf.reduce_sum(
+            tf.where(flags, grouped, tf.zeros([], logits.dtype)) if by_rows else grouped, 2
+        ),
+    )
+    # Not every runtime's maximum keeps a NaN. Infinities of both signs also sum to one.
+    maxima = tf.where(tf.equal(sums, sums) | (maxima > logits.dtype.max), maxima, sums)
+    count = tf.minimum(k, groups)
+    chosen = _top(maxima, tf.reduce_any(flags, -1), count)[1]
+    chosen = tf.cast(-tf.math.top_k(-tf.cast(chosen, tf.float32), count).values, tf.int64)
+    shape = [rows, count * _GROUP]
+    values = tf.reshape(tf.gather(grouped, chosen, batch_dims=1), shape)
+    flags = tf.reshape(tf.gather(flags, chosen, batch_dims=int(by_rows)), shape)
+    columns = tf.reshape(
+        tf.expand_dims(chosen, 2) * _GROUP + tf.range(_GROUP, dtype=tf.int64), shape
+    )
+    return [values, columns, flags]
+
+
+def _best_of_part(
+    scores: Scores, span: tuple[int, int, int], k: Any, bans: Bans
+) -> list[tf.Tensor]:
+    """`span` is the first class of the tables, how many they hold, and how many there are."""
+    (first, count, classes), none = span, tf.constant(-1, tf.int64)
+    native = not scores.stock and scores.dtype != tf.float64
+    if native:
+        allowed = None if bans.allowed is None else tf.cast(bans.allowed, tf.float16)
+        listed = allowed, None if bans.exclude is None else bans.exclude.keys(classes)
+        if parts.selects_while_scoring(scores):
+            return parts.top_rows(scores, k, parts.span_of(first, first + count, classes), *listed)
+
+    def merge(best: list[tf.Tensor], start: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
+        logits = as_logits(scores, ids)
+        if native:
+            span = parts.span_of(first + start, first + count, classes)
+            values, found = parts.top_scores(logits, k, span, *listed)
+        else:
+            real = start + tf.cast(tf.range(tf.size(ids)), tf.int64) < count
+            if bans:
+                real = tf.broadcast_to(
+                    real & bans.permitted(first + ids, first + start), tf.shape(logits)
+                )
+            values, columns, real = _stock_top(logits, real, k, bool(bans))
+            found = tf.where(real, first + start + columns, none)
+        found = tf.concat([best[1], found], 1)
+        values, places, _ = _top(tf.concat([best[0], values], 1), found >= 0, k)
+        return [values, tf.gather(found, places, batch_dims=1)]
+
+    shape = [tf.shape(scores.inputs[0])[0], k]
+    unfilled = [tf.zeros(shape, parts.wide(scores.dtype)), tf.fill(shape, none)]
+    least = _CHUNK_OVER_K * tf.minimum(k, 2**26)
+    return parts.fold_chunks(scores, count, merge, unfilled, least, 1 if native else _GROUP)
+
+
+def best_scores(
+    scores: Scores, weights: list[Any], k: Any, bans: Bans
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `k` best scores of each row and their ids, with the id -1 where none is left.
+
+    Of equal scores the lower id comes first. Only stock ops give the scores a gradient.
+    """
+    split = tables.is_sharded(weights[0])
+    if split and replicas.count() > 1 and bans.exclude is not None:
+        bans = dataclasses.replace(bans, exclude=replicas.global_lines(bans.exclude))
+
+    def of_part(scores: Scores, first: int, count: int) -> list[tf.Tensor]:
+        found = _best_of_part(scores, (first, count, weights[0].shape[0]), k, bans)
+        return found if scores.stock else list(map(tf.stop_gradient, found))
+
+    values, ids = over_shards(scores, weights, of_part)
+    if split:
+        values, places, _ = _top(values, ids >= 0, k)
+        ids = tf.gather(ids, places, batch_dims=1)
+    return values, ids
+
+
+def nearest(queries: tf.Tensor, vectors: tf.Tensor, k: int) -> list[tf.Tensor]:
+    """The `k` highest products of each query with the vectors, and the places of those."""
+    scores, count = Scores([queries], [parts.RowSource.of(vectors)]), vectors.shape[0]
+    return _best_of_part(scores, (0, count, count), k, Bans())

@@ -1,0 +1,171 @@
+"""Compiles the bridge between the kernels and a TensorFlow that the installation has none for."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+TESTED = ("2.20", "2.21", "2.22")
+_MOST_JOBS = 4  # Each takes about 1 GB.
+
+
+def name_for(folder: Path) -> str:
+    """It changes with TensorFlow's build and with the bridge's sources."""
+    digest = hashlib.sha256(
+        repr(
+            [
+                tf.version.GIT_VERSION,
+                tf.version.COMPILER_VERSION,
+                os.uname().machine,
+                _definitions(),
+            ]
+        ).encode()
+    )
+    for path in sorted((folder / "source").glob("*/*")):
+        digest.update(path.read_bytes())
+    return f"bridge-{tf.__version__}-{digest.hexdigest()[:16]}.so"
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("MANYCLASS_CACHE_DIR") or Path(home, "manyclass"))
+
+
+def _definitions() -> list[str]:
+    return [flag for flag in tf.sysconfig.get_compile_flags() if flag.startswith("-D")]
+
+
+def _compiler() -> list[str]:
+    for name in [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]:
+        if shutil.which((command := shlex.split(name))[0]):
+            return command
+    raise ImportError(
+        f"manyclass must compile its bridge to TensorFlow {tf.__version__} once, but found no C++ "
+        "compiler. Install g++, as with `apt-get install g++` or `dnf install gcc-c++`, or name "
+        "one in CXX. For an image without one, run `python -m tf_ops build` while building it."
+    )
+
+
+def _run(*command: Any) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise ImportError(
+            f"manyclass could not compile its bridge to TensorFlow {tf.__version__}. It is tested "
+            f"with {', '.join(TESTED)}, and g++ 12.\n"
+            f"{shlex.join(map(str, command))}\n{done.stderr[-4000:]}"
+        )
+
+
+def _compile(folder: Path, target: Path, note: str) -> None:
+    """As cc/CMakeLists.txt does. `target` appears whole or not at all."""
+    compiler, include = _compiler(), Path(tf.sysconfig.get_include())
+    print(
+        f"manyclass: compiling its bridge to TensorFlow {tf.__version__}, which takes about a "
+        f"minute; {note}",
+        file=sys.stderr,
+        flush=True,
+    )
+    flags = ["-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-w", f"-I{folder / 'source'}"]
+    flags += ["-DNDEBUG", "-DMC_WITH_CPU", "-DMC_WITH_CUDA", *_definitions()]
+    flags += [
+        f"-isystem{include / inner}"
+        for inner in ("", "external/highwayhash", "external/farmhash_archive/src")
+    ]
+    sources = sorted((folder / "source").glob("*/*.cc"), reverse=True)  # The slowest come first.
+    with tempfile.TemporaryDirectory(
+        prefix=f"{target.stem}-unfinished-", dir=target.parent
+    ) as work:
+        objects, built = (
+            [Path(work, f"{source.stem}.o") for source in sources],
+            Path(work, "bridge"),
+        )
+        with ThreadPoolExecutor(min(_MOST_JOBS, len(os.sched_getaffinity(0)))) as pool:
+            list(
+                pool.map(
+                    lambda source, to: _run(*compiler, *flags, "-c", source, "-o", to),
+                    sources,
+                    objects,
+                )
+            )
+        libraries = ["-lmanyclass", "-l:libtensorflow_framework.so.2", "-l:libtensorflow_cc.so.2"]
+        _run(
+            *compiler,
+            "-shared",
+            *objects,
+            f"-L{folder}",
+            f"-L{tf.sysconfig.get_lib()}",
+            *libraries,
+            "-o",
+            built,
+        )
+        _publish(built, target)
+
+
+def _publish(whole: Path, target: Path) -> None:
+    with whole.open("rb") as file:
+        os.fsync(file.fileno())
+    whole.chmod(0o755)
+    whole.replace(target)
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="manyclass-")
+
+
+def loaded(folder: Path, load: Callable[[str], Any]) -> tuple[Path, Any]:
+    """The bridge from the installation or the cache, after compiling it if neither has it."""
+    name = name_for(folder)
+    cached = cache_folder() / name
+
+    def first_that_loads() -> tuple[Path, Any] | None:
+        for path in (folder / name, cached):
+            if os.path.exists(path) and (found := attempt(load, path)):
+                return path, found
+        return None
+
+    if found := first_that_loads():
+        return found
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        lock = cached.with_suffix(".lock").open("w")
+    except OSError as error:
+        path = Path(_private_folder().name, name)
+        _compile(folder, path, f"it cannot be kept ({error}), so set MANYCLASS_CACHE_DIR")
+        return path, load(str(path))
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Of workers that start together, one compiles.
+        if found := first_that_loads():
+            return found
+        for interrupted in cached.parent.glob(f"{cached.stem}-unfinished-*"):
+            shutil.rmtree(interrupted, ignore_errors=True)
+        _compile(folder, cached, f"it is kept in {cached.parent}")
+    return cached, load(str(cached))
+
+
+def attempt(load: Callable[[str], Any], path: Path) -> Any:
+    """None if the system cannot link it, as for another build of TensorFlow's same version."""
+    try:
+        return load(str(path))
+    except tf.errors.NotFoundError:
+        return None
+
+
+def install(bridge: Path, folder: Path) -> Path:
+    """Copies it into the installation, where every user finds it."""
+    if bridge.parent == folder:
+        return bridge
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        _publish(Path(shutil.copy(bridge, work)), folder / bridge.name)
+    return folder / bridge.name

@@ -1,0 +1,61 @@
+"""The best classes of each row by our kernels. cc/common/top_scores.h has their order."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ops import _internals
+from tf_ops._arguments import as_int64
+from tf_ops._library import raw
+from tf_ops._row_scores import multiplies_natively
+from tf_ops._scores import Scores
+
+_SATURATION = 88  # From here on, float32's `log_sigmoid` is 0 and all scores tie.
+_MOST_COLUMNS = 2**31
+
+_internals.declare_read_only("Manyclass>TopRows")
+tf.no_gradient("Manyclass>TopRows")
+tf.no_gradient("Manyclass>TopScores")
+
+
+def _selection(k: Any, span: tf.Tensor, allowed: Any, excluded: Any) -> list[tf.Tensor]:
+    return [
+        tf.zeros([k, 0]),
+        span,
+        tf.zeros([0], tf.float16) if allowed is None else allowed,
+        as_int64([]) if excluded is None else excluded,
+    ]
+
+
+def top_scores(
+    scores: tf.Tensor, k: Any, span: tf.Tensor, allowed: Any, excluded: Any
+) -> list[tf.Tensor]:
+    """Values and ids `[B, k]`, for float32 scores of the classes in `span`. They have no gradient.
+
+    `allowed` is float16 flags, and `excluded` the `keys` of a `TrueClasses`; either may be None.
+    """
+    return list(raw.manyclass_top_scores(*_selection(k, span, allowed, excluded), scores))
+
+
+def selects_while_scoring(scores: Scores) -> bool:
+    table, *others = scores.tables
+    plain = not others and table.shape.rank == 2 and scores.link in (None, tf.math.log_sigmoid)
+    plain &= scores.bias is None or scores.bias.dtype == tf.float32
+    return (
+        plain and table.shape[0] <= _MOST_COLUMNS and multiplies_natively(scores.inputs[0], table)
+    )
+
+
+def top_rows(
+    scores: Scores, k: Any, span: tf.Tensor, allowed: Any, excluded: Any
+) -> list[tf.Tensor]:
+    """The same for all rows of the table, if it `selects_while_scoring`."""
+    values, ids = raw.manyclass_top_rows(
+        *_selection(k, span, allowed, excluded),
+        scores.inputs[0],
+        scores.tables[0].source,
+        scores.bias.source if scores.bias else tf.zeros([0]),
+        normalize=scores.normalize,
+        ceiling=_SATURATION if scores.link else 0,
+    )
+    return [scores.link(values) if scores.link else values, ids]
