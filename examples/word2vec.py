@@ -12,6 +12,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from corpus import add_corpus_options, read_with_lines, split_words
 from options import InputError, fraction, plain_errors, positive
 
@@ -19,6 +20,7 @@ import keras_layers
 
 PADDING = -100
 NOISE_POWER = 0.75
+STEPS_AT_ONCE = 100  # A step is short beside a return to Python.
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -81,8 +83,13 @@ def train(args: argparse.Namespace, ids: np.ndarray, lines: np.ndarray) -> np.nd
     keep = keep_probabilities(counts, args.subsample)
     noise = counts**NOISE_POWER / np.sum(counts**NOISE_POWER)
     steps = math.ceil(len(thinned(ids, lines, keep)[0]) / args.batch_size) or 1
-    batches = skip_grams(ids, lines, keep, args.window, args.batch_size)
-    context_size = np.mean(np.sum(next(batches)[1] != PADDING, axis=1))
+    blocks = skip_grams(ids, lines, keep, args.window, STEPS_AT_ONCE * args.batch_size)
+    context_size = np.mean(np.sum(next(blocks)[1] != PADDING, axis=1))
+    specs = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 2 * args.window], tf.int32)
+    batches = tf.data.Dataset.from_generator(lambda: blocks, output_signature=specs).prefetch(1)
+    batches = batches.rebatch(min(args.batch_size, len(ids)), drop_remainder=True)
+    at_once = math.ceil(steps / math.ceil(steps / STEPS_AT_ONCE))
+    steps = at_once * math.ceil(steps / at_once)
 
     embedding = keras.layers.Embedding(len(counts), args.dim)
     backbone = keras.Sequential([keras.Input([], dtype="int32"), embedding])
@@ -99,7 +106,9 @@ def train(args: argparse.Namespace, ids: np.ndarray, lines: np.ndarray) -> np.nd
     model = keras_layers.EmbeddingModel(backbone, head)
     # The loss is a mean, and word2vec's rate of 0.025 is for each example.
     rate = keras.optimizers.schedules.PolynomialDecay(0.025 * args.batch_size, args.epochs * steps)
-    model.compile(keras.optimizers.SGD(rate), metrics=[])
+    model.compile(
+        keras.optimizers.SGD(rate), metrics=[], jit_compile=True, steps_per_execution=at_once
+    )
     model.fit(batches, steps_per_epoch=steps, epochs=args.epochs, shuffle=False)
     return embedding.embeddings.numpy()
 
@@ -107,8 +116,9 @@ def train(args: argparse.Namespace, ids: np.ndarray, lines: np.ndarray) -> np.nd
 def save_vectors(words: list[str], vectors: np.ndarray, path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         print(*vectors.shape, file=file)
-        for word, vector in zip(words, vectors.tolist(), strict=True):
-            print(word, " ".join(f"{value:.5g}" for value in vector), file=file)
+        numbers = " ".join(["%.5g"] * vectors.shape[1])
+        for word, vector in zip(words, vectors, strict=True):
+            print(word, numbers % tuple(vector.tolist()), file=file)
 
 
 def print_neighbours(words: list[str], vectors: np.ndarray, queries: list[str]) -> None:

@@ -52,6 +52,9 @@ def _gradient(op: Any, upstream: Any) -> list[Any]:
     source, ids, weights, splits = op.inputs
     dtype, shape = op.get_attr("Table"), tf.shape(weights)
     vectors = tf.cast(tf.convert_to_tensor(upstream), dtype)
+    if _internals.in_xla():  # Unless the update seems to need the sums, XLA copies the table.
+        corner = tf.reduce_sum(tf.cast(tf.stop_gradient(op.outputs[0])[:1, :1], tf.float32))
+        ids += tf.cast(tf.where(tf.math.is_finite(corner), corner - corner, 0.0), tf.int64)
     if ids.shape.rank == 1:
         vectors = tf.gather(vectors, bags_of(splits, ids))
         ids, weights = ids[:, None], weights[:, None]

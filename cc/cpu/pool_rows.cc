@@ -17,7 +17,7 @@ void Pool(const PoolRowsArgs args, int64_t begin, int64_t end, A* sum) {
   const int64_t last = args.Start(end);
   int64_t asked = 0;
   for (int64_t bag = begin; bag < end; ++bag) {
-    std::fill_n(sum, width, A{0});
+    RowSum<Table, A> rows(sum, width);
     for (int64_t entry = args.Start(bag); entry < args.Start(bag + 1); ++entry) {
       if (entry >= asked) {
         for (asked = entry; asked < std::min(entry + burst, last); ++asked) {
@@ -25,9 +25,10 @@ void Pool(const PoolRowsArgs args, int64_t begin, int64_t end, A* sum) {
         }
       }
       if (const Table* row = args.Row<Table>(entry)) {
-        AddScaled(row, static_cast<const A*>(args.weights)[entry], width, sum);
+        rows.Add(row, static_cast<const A*>(args.weights)[entry]);
       }
     }
+    rows.Finish();
     Scale(sum, 1, width, static_cast<T*>(args.sums) + bag * width);
   }
 }

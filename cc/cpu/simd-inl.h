@@ -151,6 +151,50 @@ HWY_INLINE void AddScaled(const T* from, Wide<T> factor, int64_t count, U* to) {
   });
 }
 
+// Sums scaled rows in the order in which they come. It takes four at a time, which spares most
+// reads and writes of the sum.
+template <class T, class A>
+class RowSum {
+ public:
+  RowSum(A* sum, int64_t width) : sum_(sum), width_(width) {}
+
+  HWY_INLINE void Add(const T* row, A factor) {
+    rows_[waiting_] = row, factors_[waiting_] = factor;
+    if (++waiting_ == kAtOnce) Flush<kAtOnce>(0), waiting_ = 0;
+  }
+
+  HWY_INLINE void Finish() {
+    if (waiting_ >= 2) Flush<2>(0);
+    if (waiting_ % 2 == 1) Flush<1>(waiting_ - 1);
+    if (!started_) std::fill_n(sum_, width_, A{0});
+  }
+
+ private:
+  static constexpr int kAtOnce = 4;
+
+  template <int kCount>
+  HWY_INLINE void Flush(int first) {
+    const T* rows[kCount];
+    Vec<A> factors[kCount];
+    for (int n = 0; n < kCount; ++n)
+      rows[n] = rows_[first + n], factors[n] = Splat(factors_[first + n]);
+    ForVectors<A>(width_, [&, sum = sum_, started = started_](int64_t i, auto part) HWY_ATTR {
+      auto total = started ? Load(sum + i, part) : Splat<A>(0);
+      for (int n = 0; n < kCount; ++n)
+        total = hn::MulAdd(Load(rows[n] + i, part), factors[n], total);
+      Store(total, sum + i, part);
+    });
+    started_ = true;
+  }
+
+  A* sum_;
+  const int64_t width_;
+  const T* rows_[kAtOnce] = {};
+  A factors_[kAtOnce] = {};
+  int waiting_ = 0;
+  bool started_ = false;
+};
+
 // Asks for the start of a row. The processor's own prefetcher follows a long one. It goes to the
 // second-level cache, which can wait for more lines at once than the first.
 template <class T>

@@ -6,9 +6,10 @@
 namespace manyclass::cpu {
 namespace {
 
+// It needs room for 2 * count entries, and count + 1 starts.
 template <class Keep>
-SortedIds SortSome(const Device& device, const int64_t* ids, int64_t count, Keep keep) {
-  SortedIds::Entry* entries = device.scratch.Take<SortedIds::Entry>(2 * count);
+SortedIds SortSome(const int64_t* ids, int64_t count, SortedIds::Entry* entries, int64_t* starts,
+                   Keep keep) {
   SortedIds::Entry* spare = entries + count;
   int64_t kept = 0, largest = 0;
   bool ascending = true;
@@ -39,7 +40,6 @@ SortedIds SortSome(const Device& device, const int64_t* ids, int64_t count, Keep
     }
   }
 
-  int64_t* starts = device.scratch.Take<int64_t>(kept + 1);
   int64_t runs = 0;
   for (int64_t i = 0; i < kept; ++i) {
     starts[runs] = i;
@@ -53,12 +53,17 @@ SortedIds SortSome(const Device& device, const int64_t* ids, int64_t count, Keep
 
 SortedIds SortIds(const Device& device, const int64_t* ids, int64_t count, int64_t size,
                   int64_t skipped) {
-  return SortSome(device, ids, count,
+  return SortSome(ids, count, device.scratch.Take<SortedIds::Entry>(2 * count),
+                  device.scratch.Take<int64_t>(count + 1),
                   [=](int64_t id) { return InRange(id, size) && id != skipped; });
 }
 
 Repeats::Repeats(const Device& device, const int64_t* ids, int64_t count, int64_t size)
-    : size_(size) {
+    : ids_(ids),
+      count_(count),
+      size_(size),
+      entries_(device.scratch.Take<SortedIds::Entry>(2 * count)),
+      starts_(device.scratch.Take<int64_t>(count + 1)) {
   constexpr int64_t kBucketsPerId = 16;  // Then about one lone id in 16 shares its bucket.
   int64_t words = 1;
   while (words * kBucketsPerWord < std::min(size, kBucketsPerId * count)) words *= 2;
@@ -71,8 +76,11 @@ Repeats::Repeats(const Device& device, const int64_t* ids, int64_t count, int64_
     const uint64_t seen = uint64_t{1} << Shift(ids[i]);
     word |= seen | (word & seen) << 1;
   }
-  sorted =
-      SortSome(device, ids, count, [*this](int64_t id) { return InRange(id, size_) & Shared(id); });
+}
+
+void Repeats::Sort() {
+  sorted = SortSome(ids_, count_, entries_, starts_,
+                    [*this](int64_t id) { return InRange(id, size_) & Shared(id); });
 }
 
 }  // namespace manyclass::cpu

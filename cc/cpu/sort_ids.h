@@ -34,6 +34,9 @@ class Repeats {
   // For one of the given ids.
   bool Lone(int64_t id) const { return InRange(id, size_) && !Shared(id); }
 
+  // Fills `sorted`. It takes no memory, so a task may call it.
+  void Sort();
+
   SortedIds sorted = {};
 
  private:
@@ -45,7 +48,10 @@ class Repeats {
 
   const uint64_t* marks_;
   uint64_t last_word_;
-  int64_t size_;
+  const int64_t* ids_;
+  int64_t count_, size_;
+  SortedIds::Entry* entries_;
+  int64_t* starts_;
 };
 
 }  // namespace manyclass::cpu

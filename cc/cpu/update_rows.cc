@@ -57,14 +57,15 @@ class Gradient {
       *sum = total;
       return sum;
     }
+    RowSum<T, A> rows(sum, width);
     for (int64_t entry = first; entry < last; ++entry) {
       if (entry + ahead_ < ids.starts[ids.runs]) {
         PrefetchRow(At(ids.entries[entry + ahead_].position).values, width);
       }
       const ScaledRow<T> row = At(ids.entries[entry].position);
-      entry == first ? Scale(row.values, row.factor, width, sum)
-                     : AddScaled(row.values, row.factor, width, sum);
+      rows.Add(row.values, row.factor);
     }
+    rows.Finish();
     return sum;
   }
 
@@ -141,13 +142,15 @@ void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wante
   }
 }
 
-// Lone ids go in the gradient's own order, which reads it as a stream. Only the rest are sorted.
+// Lone ids go in the gradient's own order, which reads it as a stream. Meanwhile one worker
+// sorts the rest.
 template <Rule kRule, class Table, class Slot, class T>
 void UpdateAll(const Device& device, const UpdateRowsArgs& args, const Gradient<T>& gradient,
-               const Repeats& repeats) {
+               Repeats& repeats) {
   constexpr bool kAtRandom = !std::is_same_v<T, Table>;
   const int64_t* ids = args.gradient.ids;
   const auto step_lone = [&](int64_t begin, int64_t end, int) HWY_ATTR {
+    if (begin == 0) repeats.Sort();
     const auto lone = [&](int64_t i) { return repeats.Lone(ids[i]); };
     const auto row = [&](int64_t i) HWY_ATTR { return gradient.At(i); };
     Update<kRule, kAtRandom, Table, Slot>(
@@ -169,7 +172,7 @@ void UpdateOuterRows(const Device& device, const UpdateOuterRowsArgs& outer) {
   const UpdateRowsArgs& args = outer.update;
   const SparseRows& rows = args.gradient;
   if (rows.width == 0) return;
-  const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
+  Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
   VisitUpdate(args, [&](auto t, auto table, auto slot, auto rule) HWY_ATTR {
     const Gradient<decltype(t)> gradient(device, rows, outer.factors, outer.entries);
     UpdateAll<decltype(rule)::value, decltype(table), decltype(slot)>(device, args, gradient,
@@ -183,7 +186,8 @@ void UpdateRows(const Device& device, const UpdateRowsArgs& args) {
 
 void SquareRows(const Device& device, const SquareRowsArgs& args) {
   const SparseRows& rows = args.gradient;
-  const Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
+  Repeats repeats(device, rows.ids, rows.count, rows.table_rows);
+  repeats.Sort();
   VisitFloat(rows.type, [&](auto t) HWY_ATTR {
     using T = decltype(t);
     const Gradient<T> gradient(device, rows, args.factors, args.entries);
