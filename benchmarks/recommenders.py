@@ -90,7 +90,7 @@ def ours(split: ranking.Split, **options: Any) -> Recommend:
     return functools.partial(recommender.recommend, scorer, split)
 
 
-OURS = [{"epochs": 4, "dropout": 0.3}, {"epochs": 8, "dropout": 0.5}]
+OURS = [{"epochs": 4, "scale": scale} for scale in (0, 10)]
 METHODS: dict[str, tuple[Callable[..., Recommend], list[dict[str, Any]]]] = {
     "popularity": (popularity, [{}]),
     "co-occurrence": (co_occurrence, [{"damping": d} for d in (0.5, 1, 1.5)]),

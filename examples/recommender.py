@@ -35,9 +35,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--head", choices=["sampled", "exact"], default="sampled")
     add("--samples", type=positive, default=512, help="random negatives beside the batch's")
     add("--dim", type=positive, default=128)
-    add("--epochs", type=positive, default=5)
+    add("--epochs", type=positive, default=4)
     add("--batch-size", type=positive, default=512)
-    add("--learning-rate", type=float, default=0.01)
+    add("--learning-rate", type=float, default=0.005)
+    add(
+        "--scale", type=float, default=10, help="scores are this times a cosine; 0 for dot products"
+    )
     add("--dropout", type=float, default=0.3)
     add("-k", type=positive, default=10, help="how many items to recommend")
     add("--seed", type=int, default=0)
@@ -79,6 +82,7 @@ def make_model(args: argparse.Namespace, split: Split, steps: int) -> keras.Mode
     counts = split.counts + 0.1
     start = keras.initializers.Constant(np.log(counts / counts.sum()))
     common = {"bias_initializer": start, "ignore_index": PADDING, "tie_to": items}
+    common["scale"] = args.scale or None
     if args.head == "exact":
         head = keras_layers.LinearSoftmax(classes, **common)
     else:

@@ -1,5 +1,6 @@
 """Every undocumented interface of Keras and `tf.distribute`, each under a test."""
 
+from keras_layers._compat._configs import without_unknown_defaults
 from keras_layers._compat._datasets import has_shuffle
 from keras_layers._compat._files import (
     dataset_in,
@@ -38,6 +39,7 @@ from keras_layers._compat._optimizers import (
     OpenOptimizer,
     set_inner,
     swapping_averages_of,
+    swaps_for_two_optimizers,
     unbuilt_copy,
     unscaled,
     view_of,

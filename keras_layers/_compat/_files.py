@@ -1,6 +1,7 @@
 """The undocumented interfaces of Keras' files."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -44,7 +45,11 @@ def load_state(saveable: Any, state: dict[str, Any]) -> None:
     for name, value in state.items():
         path, _, key = name.rpartition("/")
         store.groups.setdefault(path, {})[key] = value
-    saving_lib._load_state(saveable, store, None, "", visited_saveables=set())
+    errors: dict[int, tuple[Any, Exception]] = {}
+    options = {"visited_saveables": set(), "failed_saveables": set(), "error_msgs": errors}
+    saving_lib._load_state(saveable, store, None, "", **options)
+    for _, error in errors.values():
+        raise error
 
 
 def shapes_in_file(path: Any) -> dict[str, tuple[int, ...]]:
@@ -85,7 +90,8 @@ def dataset_in(store: Any, key: str) -> _Dataset | None:
     """An entry that can be read in slices, if the store is one plain file."""
     if type(store) is not saving_lib.H5IOStore:
         return None
-    return _Dataset(saving_lib.safe_get_h5_dataset(store._h5_entry_group, key))
+    read = getattr(saving_lib, "safe_get_h5_dataset", operator.getitem)  # Keras 3.12.0 has none.
+    return _Dataset(read(store._h5_entry_group, key))
 
 
 @contextlib.contextmanager

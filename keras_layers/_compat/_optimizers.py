@@ -94,8 +94,11 @@ class OpenOptimizer(keras.optimizers.Optimizer):
             saved = np.flatnonzero(
                 [bool(named[i]) or _short_path(v) in paths for i, v in enumerate(self.built_for)]
             )
+        known = vars(self).get("_weight_decay_by_var_key")
+        if known is None:  # An older Keras keeps the same under another name.
+            known = vars(self).setdefault("_exclude_from_weight_decay_cache", {})
         for index, variable in enumerate(self.built_for):
-            self._weight_decay_by_var_key[self._var_key(variable)] = index not in saved
+            known[self._var_key(variable)] = index not in saved
 
     def slots(self, variable: Any, rule: str) -> list[keras.Variable]:
         return [getattr(self, name)[self.index_of(variable)] for name in _SLOTS[rule]]
@@ -139,6 +142,11 @@ def view_of(optimizer: Any, mixin: type, **attributes: Any) -> Any:
     view: Any = object.__new__(type(stock.__name__, bases, members))
     object.__setattr__(view, "__dict__", optimizer.__dict__)
     return view
+
+
+def swaps_for_two_optimizers() -> bool:
+    """Whether `SwapEMAWeights` can, which it learnt together with this class."""
+    return hasattr(keras.optimizers, "MultiOptimizer")
 
 
 def swapping_averages_of(partner: Any, scaled: bool) -> dict[str, Any]:

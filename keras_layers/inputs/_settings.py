@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_layers._compat import only_tracing_shapes
+from keras_layers._compat import only_tracing_shapes, without_unknown_defaults
 
 Class = TypeVar("Class", bound=type)
 
@@ -104,7 +104,11 @@ def serialized(value: Any) -> Any:
 
 def deserialized(value: Any) -> Any:
     is_object = isinstance(value, dict) and "class_name" in value
-    return keras.saving.deserialize_keras_object(value) if is_object else value
+    return (
+        keras.saving.deserialize_keras_object(without_unknown_defaults(value))
+        if is_object
+        else value
+    )
 
 
 def passes_arguments_to(base: type, *but: str) -> Callable[[Class], Class]:

@@ -177,3 +177,7 @@ class Embedding(SavedInBlocks, keras.layers.Embedding):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **settings_of(self)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Embedding":
+        return super().from_config(_compat.without_unknown_defaults(config, keras.layers.Embedding))

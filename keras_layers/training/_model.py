@@ -392,7 +392,7 @@ class EmbeddingModel(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "EmbeddingModel":
-        config = dict(config)
+        config = _compat.without_unknown_defaults(dict(config))
         backbone, head = (
             keras.saving.deserialize_keras_object(x, custom_objects) if isinstance(x, dict) else x
             for x in map(config.pop, ("backbone", "head"))

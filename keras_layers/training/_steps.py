@@ -36,6 +36,12 @@ def one_by_one(make: Callable[[], Any], steps: int, by_shape: bool) -> Callable[
 def own_callbacks(model: keras.Model, given: list[Any]) -> tuple[list[Any], list[Any]]:
     """Those that go before the user's in `fit`, and those that go after."""
     before, after = [], []
+    swaps = any(isinstance(one, keras.callbacks.SwapEMAWeights) for one in given)
+    if swaps and model.head_optimizer and not _compat.swaps_for_two_optimizers():
+        raise ValueError(
+            f"Keras {keras.__version__}'s SwapEMAWeights cannot serve a `head_optimizer` too. "
+            "Update Keras, or use one optimizer."
+        )
     if model.head_optimizer and any(isinstance(one, _RATE_CALLBACKS) for one in given):
         warnings.warn(
             "Callbacks change the learning rate of `optimizer` alone. That of `head_optimizer` "

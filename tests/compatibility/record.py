@@ -153,9 +153,10 @@ def behaviour(model):
     found = {
         "outputs": keras.tree.flatten(outputs),
         "evaluation": model.test_on_batch(x, y, return_dict=True),
-        "training": model.train_on_batch(x, y, return_dict=True),
-        "weights": model.trainable_weights,
     }
+    model.reset_metrics()  # An older Keras does not.
+    found["training"] = model.train_on_batch(x, y, return_dict=True)
+    found["weights"] = model.trainable_weights
     return keras.tree.map_structure(lambda v: np.asarray(v, float).round(7).tolist(), found)
 
 

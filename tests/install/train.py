@@ -23,7 +23,7 @@ def new_model(jit_compile):
     if jit_compile:
         head = keras_layers.PartialFC(CLASSES, sample_rate=0.5, margin="cosface", scale=16.0)
     else:
-        head = keras_layers.SampledSoftmax(CLASSES, 50, storage="bfloat16")
+        head = keras_layers.SampledSoftmax(CLASSES, 50, noise="uniform", storage="bfloat16")
     model = keras_layers.EmbeddingModel(backbone, head)
     model.compile(keras.optimizers.AdamW(0.02, epsilon=1e-4), jit_compile=jit_compile)
     return model

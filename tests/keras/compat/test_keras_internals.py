@@ -376,3 +376,13 @@ def test_has_shuffle():
     data = tf.data.Dataset.range(4)
     assert _compat.has_shuffle(tf.data.Dataset.zip(data, data.shuffle(2)).batch(2).prefetch(1))
     assert not _compat.has_shuffle(data.batch(2))
+
+
+def test_only_the_defaults_that_this_keras_does_not_know_are_dropped():
+    def layer(kind, **config):
+        return {"module": "keras.layers", "class_name": kind, "config": config}
+
+    kept = [layer("Flatten", use_gate=True), layer("Mine", salt=None), {"salt": None}]
+    given = [layer("Flatten", name="a", salt=None, inner=layer("ReLU", renorm=False)), *kept]
+    expected = [layer("Flatten", name="a", inner=layer("ReLU")), *kept]
+    assert _compat.without_unknown_defaults(given) == expected
