@@ -151,6 +151,21 @@ class Scorer {
                      stride, height, depth_, false, soon);
   }
 
+  // The same for a row or two, for which transposing would cost more than multiplying.
+  bool ScoreFew(int64_t row, int64_t height, int64_t first, float (*to)[kWidth], int worker) const {
+    if (p_.rows > 2 || p_.type != DType::kFloat32) return false;
+    for (int64_t j = 0; j < kWidth; ++j) {
+      const int64_t ahead = p_.Start(first + j + 16);
+      if (ahead >= 0 && p_.table_type == DType::kFloat32)
+        PrefetchRow(static_cast<const float*>(p_.table) + ahead, p_.width);
+      const Column column = ColumnOf(p_, first + j, true, own_ + worker * own_size_);
+      for (int64_t i = 0; i < height; ++i) {
+        to[i][j] = column.factor * Dot(inputs_ + (row + i) * depth_, column.values, column.size);
+      }
+    }
+    return true;
+  }
+
  private:
   const Product p_;
   const int64_t depth_, panel_size_, own_size_;

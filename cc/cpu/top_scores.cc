@@ -82,10 +82,11 @@ void Scan(const TopRowsArgs& args, const Scorer<kPairs>& scorer, int64_t top, in
     const int64_t size = std::min<int64_t>(kWidth, end - first);
     HWY_ALIGN float bias[kWidth] = {}, tile[kHeight][kWidth];
     if (args.bias != nullptr) std::copy_n(args.bias + first, size, bias);
-    scorer.Pack(first, rows, worker, soon);
+    const bool scored = scorer.ScoreFew(top, rows, first, tile, worker);
+    if (!scored) scorer.Pack(first, rows, worker, soon);
     for (int64_t row = 0; row < rows; row += kHeight) {
       const int64_t height = std::min<int64_t>(kHeight, rows - row);
-      scorer.Score(top + row, height, tile[0], kWidth, worker, soon);
+      if (!scored) scorer.Score(top + row, height, tile[0], kWidth, worker, soon);
       if (args.product.type != DType::kFloat32)
         Round(args.product.type, tile[0], 1, height * kWidth, tile[0]);
       for (int64_t i = 0; i < height; ++i) {

@@ -96,7 +96,7 @@ class OpenOptimizer(keras.optimizers.Optimizer):
             )
         known = vars(self).get("_weight_decay_by_var_key")
         if known is None:  # An older Keras keeps the same under another name.
-            known = vars(self).setdefault("_exclude_from_weight_decay_cache", {})
+            known = self.__dict__.setdefault("_exclude_from_weight_decay_cache", {})
         for index, variable in enumerate(self.built_for):
             known[self._var_key(variable)] = index not in saved
 

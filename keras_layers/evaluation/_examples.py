@@ -38,7 +38,7 @@ class Examples:
     """`x` is arrays, or batches: a `tf.data.Dataset`, a `PyDataset` or any other iterable."""
 
     def __init__(self, x: Any, labels: Any, names: tuple[str, str]) -> None:
-        self.x = list(x) if isinstance(x, Iterator) else x  # It is read again and again.
+        self.x: Any = list(x) if isinstance(x, Iterator) else x  # It is read repeatedly.
         self.name, self.labels_name = names
         self.labels: Any = None if labels is None else as_identities(self.labels_name, labels)
         is_arrays = x is None or hasattr(x, "shape") or isinstance(x, list | tuple | dict)

@@ -11,6 +11,7 @@ from tf_ops import parts
 from tf_ops.parts import Scores, TrueClasses, in_range
 
 _GROUP = 32  # Stock ops first find the best groups of so many classes, by their maxima.
+_MOST_BY_GROUPS, _MOST_SCORES = 2048, 2**24
 _CHUNK_OVER_K = 16  # In a smaller chunk, merging would cost more than scoring.
 
 
@@ -56,19 +57,8 @@ def _stock_top(logits: tf.Tensor, real: tf.Tensor, k: Any, by_rows: bool) -> lis
     rows, groups = tf.shape(logits)[0], tf.shape(logits)[1] // _GROUP
     grouped = tf.reshape(logits, [rows, groups, _GROUP])
     flags = tf.reshape(real, [rows, groups, _GROUP] if by_rows else [groups, _GROUP])
-    seen = (
-        tf.where(flags, grouped, tf.constant(-logits.dtype.max, logits.dtype))
-        if by_rows
-        else grouped
-    )
-    maxima, sums = (
-        tf.reduce_max(seen, 2),
-        tf.reduce_sum(
-            tf.where(flags, grouped, tf.zeros([], logits.dtype)) if by_rows else grouped, 2
-        ),
-    )
-    # Not every runtime's maximum keeps a NaN. Infinities of both signs also sum to one.
-    maxima = tf.where(tf.equal(sums, sums) | (maxima > logits.dtype.max), maxima, sums)
+    lowest = tf.constant(-logits.dtype.max, logits.dtype)
+    maxima = tf.reduce_max(tf.where(flags, grouped, lowest) if by_rows else grouped, 2)
     count = tf.minimum(k, groups)
     chosen = _top(maxima, tf.reduce_any(flags, -1), count)[1]
     chosen = tf.cast(-tf.math.top_k(-tf.cast(chosen, tf.float32), count).values, tf.int64)
@@ -87,6 +77,7 @@ def _best_of_part(
     """`span` is the first class of the tables, how many they hold, and how many there are."""
     (first, count, classes), none = span, tf.constant(-1, tf.int64)
     native = not scores.stock and scores.dtype != tf.float64
+    by_groups = not native and (tf.is_tensor(k) or k <= _MOST_BY_GROUPS)
     if native:
         allowed = None if bans.allowed is None else tf.cast(bans.allowed, tf.float16)
         listed = allowed, None if bans.exclude is None else bans.exclude.keys(classes)
@@ -104,7 +95,9 @@ def _best_of_part(
                 real = tf.broadcast_to(
                     real & bans.permitted(first + ids, first + start), tf.shape(logits)
                 )
-            values, columns, real = _stock_top(logits, real, k, bool(bans))
+            values, columns = logits, tf.zeros_like(logits, tf.int64) + (ids - start)
+            if by_groups:
+                values, columns, real = _stock_top(logits, real, k, bool(bans))
             found = tf.where(real, first + start + columns, none)
         found = tf.concat([best[1], found], 1)
         values, places, _ = _top(tf.concat([best[0], values], 1), found >= 0, k)
@@ -113,7 +106,12 @@ def _best_of_part(
     shape = [tf.shape(scores.inputs[0])[0], k]
     unfilled = [tf.zeros(shape, parts.wide(scores.dtype)), tf.fill(shape, none)]
     least = _CHUNK_OVER_K * tf.minimum(k, 2**26)
-    return parts.fold_chunks(scores, count, merge, unfilled, least, 1 if native else _GROUP)
+    if by_groups:  # They pay off in a chunk of many more than `k`.
+        roomy = tf.minimum(
+            _GROUP * tf.minimum(least, 2**20), _MOST_SCORES // tf.maximum(shape[0], 1)
+        )
+        least = tf.maximum(least, roomy)
+    return parts.fold_chunks(scores, count, merge, unfilled, least, _GROUP if by_groups else 1)
 
 
 def best_scores(

@@ -42,7 +42,7 @@ def test_scores_and_two_orders_of_gradients(rng, mode, ids, vectors, normalize):
             lambda x, table: row_scores(x, RowSource.of(table), ids, normalize), x, table
         )
 
-    for found, right in zip(in_mode(ours, mode)(tf.cast(x, tf.float32)), expected, strict=True):
+    for found, right in zip(in_mode(mode, ours)(tf.cast(x, tf.float32)), expected, strict=True):
         assert_close(found, right, tf.float32, slack=20)
 
 
@@ -62,4 +62,4 @@ def test_a_gradient_too_large_for_the_caches(rng, simd, dtype):
             found.append(scores())
         found.append(tf.convert_to_tensor(tape.gradient(found[-1], table)))
     assert_close(found[0], found[2], dtype, slack=10)
-    assert_close(found[1], found[3], tf.float32, slack=10)
+    assert_close(found[1], found[3], dtype, slack=10)
