@@ -33,6 +33,12 @@ class _State:
     steps: dict[int, _Step] = dataclasses.field(default_factory=dict)  # Those under way, by rank.
 
 
+def _exportable(inputs: Any, outputs: Any, name: str | None = None) -> keras.Model:
+    model = keras.Model(inputs, outputs, name=name)
+    model(inputs)  # The ONNX exporter refuses a model that was never called.
+    return model
+
+
 @keras.saving.register_keras_serializable("manyclass")
 class EmbeddingModel(keras.Model):
     """Trains a backbone through a head in plain `fit`, at the cost of the classes in use.
@@ -299,13 +305,13 @@ class EmbeddingModel(keras.Model):
             options["exclude"] = keras.Input(shape, dtype="int64", name="excluded_ids")
             inputs = (inputs, options["exclude"])
         scores = heads.Scorer(head, k, allowed)(embeddings, **options)
-        return keras.Model(inputs, scores, name=f"{self.name}_scorer")
+        return _exportable(inputs, scores, f"{self.name}_scorer")
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports the backbone alone, with the arguments of `keras.Model.export`."""
         inputs = self._symbolic_inputs()
         backbone, _ = saving.unsharded(self.backbone, None)
-        return keras.Model(inputs, backbone(inputs)).export(filepath, *args, **kwargs)
+        return _exportable(inputs, backbone(inputs)).export(filepath, *args, **kwargs)
 
     def resized(
         self, num_classes: int, *, keep: Any = None, **head_arguments: Any

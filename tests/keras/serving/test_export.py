@@ -7,6 +7,7 @@ import sys
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 from head_cases import CLASSES, batch, model_with
@@ -187,6 +188,15 @@ def test_export_straight_to_litert_from_a_backbone_that_fit_has_built(tmp_path):
     run = tf.lite.Interpreter(path).get_signature_runner()
     (key,) = run.get_input_details()
     assert_close(run(**{key: FEATURES})["output_0"], model(FEATURES), tf.float32)
+
+
+def test_export_straight_to_onnx(tmp_path):
+    model = trained(EmbeddingModel(layers.Dense(4), PartialFC(CLASSES)), FEATURES)
+    path = str(tmp_path / "model.onnx")
+    model.export(path, format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(path)
+    (embeddings,) = session.run(None, {session.get_inputs()[0].name: np.float32(FEATURES)})
+    assert_close(embeddings, model(FEATURES), tf.float32)
 
 
 def test_a_scorer_of_sequences_in_mixed_precision(tmp_path):
