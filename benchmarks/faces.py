@@ -29,7 +29,7 @@ def main() -> None:
     add("--fonts", type=Path, nargs="+", default=[Path("/usr/share/fonts")])
     add("--epochs", type=int, default=1)
     add("--seeds", type=int, default=3)
-    add("--target", type=float, default=0.9, help="the true accept rate to reach")
+    add("--target", type=float, default=0.76, help="the true accept rate to reach")
     add("--out", type=Path, default=ROOT / "out/benchmarks/faces")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

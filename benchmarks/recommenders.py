@@ -98,7 +98,13 @@ METHODS: dict[str, tuple[Callable[..., Recommend], list[dict[str, Any]]]] = {
         als,
         [
             {"factors": factors, "regularization": penalty, "alpha": alpha}
-            for factors, penalty, alpha in [(32, 10, 3), (128, 10, 10), (128, 100, 100)]
+            for factors, penalty, alpha in [
+                (32, 10, 3),
+                (128, 10, 10),
+                (128, 100, 100),
+                (256, 100, 100),
+                (256, 300, 300),
+            ]
         ],
     ),
     "keras-rs": (keras_rs_retrieval, [{"dim": 64, "rate": 0.005, "epochs": n} for n in (2, 5)]),

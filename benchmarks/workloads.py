@@ -297,7 +297,11 @@ def class_count(shrink: int) -> Workload:
     sizes = {"batch": 128, "dim": 128, "rate": 0.1}
     return Workload(
         "Partial FC step by class count: batch 128, D 128, rate 0.1",
-        [_ours("partial_fc", WITHOUT_XLA), *_PARTIAL_FC_PEERS],
+        [
+            _ours("partial_fc", WITHOUT_XLA),
+            _stock("TensorFlow, sampled rows", "partial_fc", WITHOUT_XLA),
+            *_PARTIAL_FC_PEERS,
+        ],
         [Case(f"{n:,} classes", sizes | {"classes": n}, [Speedup(1)]) for n in counts],
     )
 
