@@ -73,9 +73,12 @@ class Embedder:
     def _on_replicas(self, shares: list[Any]) -> Any:
         step = tf.autograph.experimental.do_not_convert(self._embedded)
         if self._strategy.num_replicas_in_sync == 1:
-            return self._strategy.experimental_local_results(self._strategy.run(step, (shares[0],)))
-        waiting = iter(shares)
-        own = self._strategy.experimental_distribute_values_from_function(lambda _: next(waiting))
+            own = shares[0]
+        else:
+            waiting = iter(shares)
+            own = self._strategy.experimental_distribute_values_from_function(
+                lambda _: next(waiting)
+            )
         return self._strategy.experimental_local_results(self._strategy.run(step, (own,)))
 
     def __call__(self, inputs: Any) -> np.ndarray:

@@ -87,12 +87,11 @@ class Identification(Evaluation):
         found = [(embed(inputs), labels) for inputs, labels in self._probes]
         probes, wanted = map(np.concatenate, zip(*found, strict=True))
         cosines, right = np.empty((len(probes), 0), probes.dtype), np.empty((len(probes), 0), bool)
+        queries, are_finite = tf.constant(probes), np.isfinite(probes).all()
         for unit, labels in self._blocks(embed):
-            if not (np.isfinite(probes).all() and np.isfinite(unit).all()):
+            if not (are_finite and np.isfinite(unit).all()):
                 return dict.fromkeys(keys, math.nan)
-            values, places = serving.nearest(
-                tf.constant(probes), tf.constant(unit), min(max(ranks), len(unit))
-            )
+            values, places = serving.nearest(queries, tf.constant(unit), min(max(ranks), len(unit)))
             cosines = np.hstack([cosines, values])
             right = np.hstack([right, labels[places] == wanted[:, None]])
             order = np.argsort(-cosines, 1, kind="stable")[:, : max(ranks)]
