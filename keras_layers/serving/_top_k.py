@@ -95,9 +95,10 @@ def _best_of_part(
                 real = tf.broadcast_to(
                     real & bans.permitted(first + ids, first + start), tf.shape(logits)
                 )
-            values, columns = logits, tf.zeros_like(logits, tf.int64) + (ids - start)
             if by_groups:
                 values, columns, real = _stock_top(logits, real, k, bool(bans))
+            else:
+                values, columns = logits, tf.zeros_like(logits, tf.int64) + (ids - start)
             found = tf.where(real, first + start + columns, none)
         found = tf.concat([best[1], found], 1)
         values, places, _ = _top(tf.concat([best[0], values], 1), found >= 0, k)
