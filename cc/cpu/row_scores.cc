@@ -55,65 +55,52 @@ void RowScores(const Device& device, const RowScoresArgs& args) {
 // The size of a block of the upstream gradient.
 constexpr int64_t kColumns = 16 * kHeight, kRows = 22 * kHeight;
 
-// In both gradients a vector spans the width, which is cut into panels of kWidth. If there is a
-// `receiver`, it gets the vectors' gradient, and nothing is written to `args`.
+// In both gradients a vector spans the width, which is cut into panels of kWidth.
 template <bool kPairs>
 class Backward {
  public:
   static constexpr int64_t kPerWord = kPairs ? 2 : 1;
 
-  Backward(const Device& device, const RowScoresGradArgs& args, const GradientReceiver* receiver)
-      : args_(args),
-        receiver_(receiver),
-        p_(args.product),
+  Backward(const Device& device, const Product& product, const void* upstream)
+      : device_(device),
+        p_(product),
+        upstream_(upstream),
         padded_(RoundedUp(p_.width, kWidth)),
         stride_(padded_ + kStep),  // Rows that are a power of two apart would share cache sets.
         input_depth_(CeilDiv(p_.rows, kPerWord)),
-        own_size_(3 * kColumns * stride_ + 2 * kRows * kColumns) {
-    const int64_t blocks = CeilDiv(p_.columns, kColumns);
-    const int64_t cost = (p_.rows + 16) * (p_.width + 16) * kColumns / 16;
-    const int64_t by_columns = device.WorkersFor(blocks, cost);
-    // The parts are fixed, so that no sum depends on which thread is faster.
-    const auto split = [&](int64_t parts, int64_t units, auto body) HWY_ATTR {
-      device.For(parts, INT32_MAX, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-        for (int64_t i = begin; i < end; ++i) body(i, units * i / parts, units * (i + 1) / parts);
-      });
-    };
-    if (receiver != nullptr) {
-      own_ = device.scratch.Take<float>(by_columns * own_size_);
-      PackInputs(device);
-      split(by_columns, blocks, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
-        HandOver(part, begin * kColumns, std::min(end * kColumns, p_.columns));
-      });
-      return;
-    }
+        own_size_(3 * kColumns * stride_ + 2 * kRows * kColumns),
+        blocks_(CeilDiv(p_.columns, kColumns)),
+        block_cost_((p_.rows + 16) * (p_.width + 16) * kColumns / 16),
+        by_columns_(device.WorkersFor(blocks_, block_cost_)) {}
 
+  // Writes the gradient of the inputs, and that of the vectors unless `for_vectors` is null.
+  void Write(float* for_inputs, float* for_vectors) {
     const int64_t slabs = CeilDiv(p_.rows, kRows);
-    const int64_t by_rows = device.WorkersFor(slabs, blocks * cost / slabs);
+    const int64_t by_rows = device_.WorkersFor(slabs, blocks_ * block_cost_ / slabs);
     // Splitting by columns needs separate sums for each part. Splitting by rows reads the table
     // once more.
     const bool at_once =
-        by_rows == 1 || (blocks >= 8 * by_columns && by_columns * p_.rows * stride_ <= 1 << 24);
-    const int64_t sets = at_once ? by_columns : 1;
-    own_ = device.scratch.Take<float>(std::max(by_columns, by_rows) * own_size_);
-    float* sums = device.scratch.Take<float>(sets * p_.rows * stride_);
-    Zero(device, sums, sets * p_.rows * stride_ * sizeof(float));
-    if (args.for_vectors != nullptr) PackInputs(device);
+        by_rows == 1 || (blocks_ >= 8 * by_columns_ && by_columns_ * p_.rows * stride_ <= 1 << 24);
+    const int64_t sets = at_once ? by_columns_ : 1;
+    own_ = device_.scratch.Take<float>(std::max(by_columns_, by_rows) * own_size_);
+    float* sums = device_.scratch.Take<float>(sets * p_.rows * stride_);
+    Zero(device_, sums, sets * p_.rows * stride_ * sizeof(float));
+    if (for_vectors != nullptr) PackInputs();
 
-    if (at_once || args.for_vectors != nullptr) {
-      split(by_columns, blocks, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+    if (at_once || for_vectors != nullptr) {
+      Split(by_columns_, blocks_, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
         float* own = at_once ? sums + part * p_.rows * stride_ : nullptr;
-        Work(part, begin, end, 0, p_.rows, own, args.for_vectors != nullptr);
+        Work(part, begin, end, 0, p_.rows, own, for_vectors);
       });
     }
     if (!at_once) {
-      split(by_rows, slabs, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
-        Work(part, 0, blocks, begin * kRows, std::min(end * kRows, p_.rows), sums, false);
+      Split(by_rows, slabs, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+        Work(part, 0, blocks_, begin * kRows, std::min(end * kRows, p_.rows), sums, nullptr);
       });
     }
-    device.For(p_.rows, sets * p_.width, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+    device_.For(p_.rows, sets * p_.width, [&](int64_t begin, int64_t end, int) HWY_ATTR {
       for (int64_t row = begin; row < end; ++row) {
-        float* to = args.for_inputs + row * p_.width;
+        float* to = for_inputs + row * p_.width;
         Scale(sums + row * stride_, 1, p_.width, to);
         for (int64_t i = 1; i < sets; ++i)
           AddScaled(sums + (i * p_.rows + row) * stride_, 1, p_.width, to);
@@ -121,7 +108,25 @@ class Backward {
     });
   }
 
+  // Gives each vector's gradient to the receiver, and computes no gradient of the inputs.
+  void HandOver(const GradientReceiver& receiver) {
+    own_ = device_.scratch.Take<float>(by_columns_ * own_size_);
+    PackInputs();
+    Split(by_columns_, blocks_, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+      HandOverColumns(receiver, part, begin * kColumns, std::min(end * kColumns, p_.columns));
+    });
+  }
+
  private:
+  // Calls body(part, begin, end). The parts are fixed, so that no sum depends on which thread is
+  // faster.
+  template <class Body>
+  void Split(int64_t parts, int64_t units, Body body) const {
+    device_.For(parts, INT32_MAX, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+      for (int64_t i = begin; i < end; ++i) body(i, units * i / parts, units * (i + 1) / parts);
+    });
+  }
+
   // Writes row `k` of the panels [padded_ / kWidth, depth, kWidth], from kPerWord vectors.
   void PackLine(const Column* vectors, int64_t k, int64_t depth, float* panels) const {
     const Column even = vectors[0], odd = vectors[kPerWord - 1];
@@ -132,13 +137,13 @@ class Backward {
     }
   }
 
-  void PackInputs(const Device& device) {
-    inputs_ = device.scratch.Take<float>(input_depth_ * padded_);
+  void PackInputs() {
+    inputs_ = device_.scratch.Take<float>(input_depth_ * padded_);
     const Product inputs = {p_.type, p_.type, nullptr, p_.inputs, nullptr, 0,
                             p_.rows, p_.rows, 1,       p_.width,  false};
     float* rooms =
-        device.scratch.Take<float>(device.WorkersFor(input_depth_, padded_) * 2 * padded_);
-    device.For(input_depth_, padded_, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+        device_.scratch.Take<float>(device_.WorkersFor(input_depth_, padded_) * 2 * padded_);
+    device_.For(input_depth_, padded_, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
       for (int64_t k = begin; k < end; ++k) {
         Column rows[kPerWord];
         for (int i = 0; i < kPerWord; ++i) {
@@ -154,7 +159,7 @@ class Backward {
   void PackUpstream(int64_t top, int64_t height, int64_t first, int64_t size, float* down,
                     float* across) const {
     if constexpr (kPairs) {
-      const auto* from = static_cast<const BFloat16*>(args_.upstream) + top * p_.columns + first;
+      const auto* from = static_cast<const BFloat16*>(upstream_) + top * p_.columns + first;
       const Tag<uint32_t> words;
       for (int64_t i = 0; i < height; i += 2) {
         const BFloat16* even = from + i * p_.columns;
@@ -170,7 +175,7 @@ class Backward {
       }
     } else {
       for (int64_t i = 0; i < height; ++i) {
-        Widen(p_.type, args_.upstream, (top + i) * p_.columns + first, size, down + i * kColumns);
+        Widen(p_.type, upstream_, (top + i) * p_.columns + first, size, down + i * kColumns);
       }
     }
   }
@@ -178,14 +183,15 @@ class Backward {
   void AskForUpstream(int64_t top, int64_t bottom, int64_t first, int64_t block, Soon& soon) const {
     const int64_t bytes = SizeOf(p_.type), size = std::min(block, p_.columns - first);
     for (int64_t row = top; size > 0 && row < std::min(top + kRows, bottom); ++row) {
-      soon.Add(static_cast<const char*>(args_.upstream) + (row * p_.columns + first) * bytes,
+      soon.Add(static_cast<const char*>(upstream_) + (row * p_.columns + first) * bytes,
                size * bytes);
     }
   }
 
-  void AskForReceiver(int64_t begin, int64_t end, Soon& soon) const {
+  void AskForReceiver(const GradientReceiver& receiver, int64_t begin, int64_t end,
+                      Soon& soon) const {
     AskForColumns(p_, begin, end, soon);
-    for (const auto& [start, bytes] : receiver_->used) {
+    for (const auto& [start, bytes] : receiver.used) {
       for (int64_t column = begin; column < end; ++column) {
         const int64_t id = p_.ids[column];
         if (InRange(id, p_.table_rows))
@@ -194,13 +200,12 @@ class Backward {
     }
   }
 
-  // Writes a column's gradient. A large gradient bypasses the caches, which avoids reading it
+  // Writes a column's gradient. If it is `large`, it bypasses the caches, which avoids reading it
   // first.
-  void Project(const Column& column, const float* sums, float* to) const {
+  void Project(const Column& column, const float* sums, float* to, bool large) const {
     const float along = p_.normalize ? Dot(sums, column.values, column.size) * column.factor : 0;
     const auto back = Splat(along * column.factor), inverse_norm = Splat(column.inverse_norm);
-    const bool streams = receiver_ == nullptr && p_.columns * p_.width > 1 << 22 &&
-                         reinterpret_cast<uintptr_t>(to) % 64 == 0;
+    const bool streams = large && reinterpret_cast<uintptr_t>(to) % 64 == 0;
     ForVectors<float>(p_.width, [&](int64_t d, auto part) HWY_ATTR {
       auto gradient = Load(sums + d, part);
       if (p_.normalize)
@@ -213,7 +218,7 @@ class Backward {
 
   // Adds the contribution of some blocks of columns and the rows [top, bottom) to the gradients.
   void Work(int64_t part, int64_t begin, int64_t end, int64_t top, int64_t bottom,
-            float* for_inputs, bool for_vectors) const {
+            float* for_inputs, float* for_vectors) const {
     float *room = own_ + part * own_size_, *panels = room + kColumns * stride_;
     float *sums = panels + kColumns * stride_, *down = sums + kColumns * stride_;
     float* across = kPairs ? down + kRows * kColumns : down;
@@ -238,16 +243,17 @@ class Backward {
           AskForColumns(p_, first + kColumns, first + 2 * kColumns, soon);
         }
         soon.SpreadOver(height * size * padded_ / (kHeight * kWidth * kPerWord) *
-                        (for_vectors + (for_inputs != nullptr)));
+                        ((for_vectors != nullptr) + (for_inputs != nullptr)));
         for (int64_t d = 0; d < padded_ && for_inputs != nullptr; d += kWidth) {
           Multiply<kPairs>({across, kColumns / kPerWord, 1}, panels + d * depth, kWidth,
                            for_inputs + row * stride_ + d, stride_, height, depth, true, soon);
         }
-        if (for_vectors) AddToVectors(down, row, height, size, sums, soon);
+        if (for_vectors != nullptr) AddToVectors(down, row, height, size, sums, soon);
       }
-      for (int64_t j = 0; j < size && for_vectors; ++j) {
+      for (int64_t j = 0; j < size && for_vectors != nullptr; ++j) {
         if (p_.normalize && j + 4 < size) PrefetchRow(columns[j + 4].values, p_.width);
-        Project(columns[j], sums + j * stride_, args_.for_vectors + (first + j) * p_.width);
+        Project(columns[j], sums + j * stride_, for_vectors + (first + j) * p_.width,
+                p_.columns * p_.width > 1 << 22);
       }
     }
     hwy::FlushStream();
@@ -264,7 +270,8 @@ class Backward {
 
   // Gives the receiver the gradient of the columns [begin, end). The products do not read the
   // table, so they have time to prefetch the same block's rows and slots.
-  void HandOver(int64_t part, int64_t begin, int64_t end) const {
+  void HandOverColumns(const GradientReceiver& receiver, int64_t part, int64_t begin,
+                       int64_t end) const {
     float *room = own_ + part * own_size_, *gradient = room + kColumns * stride_;
     float *sums = gradient + kColumns * stride_, *down = sums + kColumns * stride_;
     // A block of wide rows would not stay in the cache together with its slots.
@@ -276,23 +283,25 @@ class Backward {
         const int64_t row = slab * kRows, height = std::min(kRows, p_.rows - row);
         PackUpstream(row, height, first, size, down, down + kRows * kColumns);
         soon.Clear();
-        AskForReceiver(first + size * slab / slabs, first + size * (slab + 1) / slabs, soon);
+        AskForReceiver(receiver, first + size * slab / slabs, first + size * (slab + 1) / slabs,
+                       soon);
         const bool last = slab + 1 == slabs;
         AskForUpstream(last ? 0 : row + kRows, p_.rows, first + last * block, block, soon);
         soon.SpreadOver(height * size * padded_ / (kHeight * kWidth * kPerWord));
         AddToVectors(down, row, height, size, sums, soon);
       }
       for (int64_t j = 0; j < size; ++j) {
-        Project(ColumnOf(p_, first + j, !kPairs, room), sums + j * stride_, gradient);
-        receiver_->take(first + j, gradient);
+        Project(ColumnOf(p_, first + j, !kPairs, room), sums + j * stride_, gradient, false);
+        receiver.take(first + j, gradient);
       }
     }
   }
 
-  const RowScoresGradArgs args_;
-  const GradientReceiver* const receiver_;
+  const Device& device_;
   const Product p_;
-  const int64_t padded_, stride_, input_depth_, own_size_;
+  const void* const upstream_;
+  const int64_t padded_, stride_, input_depth_, own_size_, blocks_, block_cost_;
+  const int64_t by_columns_;  // The number of parts if the threads split the columns.
   float *own_ = nullptr, *inputs_ = nullptr;
 };
 
@@ -304,7 +313,9 @@ void RowScoresGrad(const Device& device, const RowScoresGradArgs& args) {
       Zero(device, args.for_vectors, p.columns * p.width * sizeof(float));
     return;
   }
-  VisitWords(p.type, [&](auto pairs) HWY_ATTR { Backward<pairs.value>(device, args, nullptr); });
+  VisitWords(p.type, [&](auto pairs) HWY_ATTR {
+    Backward<pairs.value>(device, p, args.upstream).Write(args.for_inputs, args.for_vectors);
+  });
 }
 
 void HandOver(const Device& device, const Product& p, const void* upstream,
@@ -315,7 +326,7 @@ void HandOver(const Device& device, const Product& p, const void* upstream,
     for (int64_t column = 0; column < p.columns; ++column) receiver.take(column, zeros);
   } else if (p.columns > 0) {
     VisitWords(p.type, [&](auto pairs) HWY_ATTR {
-      Backward<pairs.value>(device, {p, upstream, nullptr, nullptr}, &receiver);
+      Backward<pairs.value>(device, p, upstream).HandOver(receiver);
     });
   }
 }
