@@ -19,6 +19,11 @@ MC_INLINE constexpr int SlotsOf(Rule rule) {
   return rule == Rule::kAmsgrad ? 3 : rule == Rule::kAdam ? 2 : 1;
 }
 
+// The width of a slot's rows, for a table whose rows have `width`.
+MC_INLINE constexpr int64_t SlotWidth(Rule rule, int64_t width) {
+  return rule == Rule::kRowAdagrad ? 1 : width;
+}
+
 template <class A>
 struct StepSettings {
   A rate;           // For Adam, with the bias correction folded in.

@@ -10,7 +10,7 @@ namespace manyclass::cpu {
 namespace {
 
 std::vector<GradientReceiver::Array> SlotArrays(const UpdateRowsArgs& update) {
-  const int64_t width = update.rule == Rule::kRowAdagrad ? 1 : update.gradient.width;
+  const int64_t width = SlotWidth(update.rule, update.gradient.width);
   std::vector<GradientReceiver::Array> slots;
   for (int i = 0; i < SlotsOf(update.rule); ++i) {
     slots.push_back({update.slots[i], width * SizeOf(update.slot_type)});

@@ -109,7 +109,7 @@ HWY_INLINE void StepRow(const StepSettings<A> settings, const Rounding<kAtRandom
 // A row of one slot, or null if the rule has no such slot.
 template <Rule kRule, class Slot>
 HWY_INLINE Slot* SlotRow(const UpdateRowsArgs& args, int index, int64_t id) {
-  const int64_t width = kRule == Rule::kRowAdagrad ? 1 : args.gradient.width;
+  const int64_t width = SlotWidth(kRule, args.gradient.width);
   return index < SlotsOf(kRule) ? static_cast<Slot*>(args.slots[index]) + id * width : nullptr;
 }
 
@@ -119,7 +119,7 @@ template <Rule kRule, bool kAtRandom, class T, class Slot, class Wanted, class I
 void Update(const UpdateRowsArgs& args, int64_t begin, int64_t end, Wanted wanted, IdOf id_of,
             GradientOf gradient_of) {
   const auto settings = *static_cast<const StepSettings<Wide<T>>*>(args.settings);
-  const int64_t width = args.gradient.width, slot_width = kRule == Rule::kRowAdagrad ? 1 : width;
+  const int64_t width = args.gradient.width, slot_width = SlotWidth(kRule, width);
   const int64_t burst = RowsAtOnce(width * sizeof(T) + SlotsOf(kRule) * slot_width * sizeof(Slot));
   const auto slot = [&](int index, int64_t id)
                         HWY_ATTR { return SlotRow<kRule, Slot>(args, index, id); };
