@@ -1,5 +1,7 @@
 """The best classes of each row: by our kernels, or for an export from stock ops alone."""
 
+import dataclasses
+
 import tensorflow as tf
 
 from tf_ops import _best
@@ -33,9 +35,14 @@ def best_of_part(
     if selects_while_scoring(scores) and not logits_of:
         return top_rows(scores, k, span_of(first, first + count, classes), *listed)
 
+    # The selection adds the bias as it reads, unless something else needs the sum.
+    late_bias = None if scores.link or logits_of else scores.bias
+    products = dataclasses.replace(scores, bias=None) if late_bias else scores
+
     def merge(best: list[tf.Tensor], start: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
-        logits = tf.cast(scores.of_classes(ids), tf.float32)
-        found = top_scores(logits, k, span_of(first + start, first + count, classes), *listed)
+        logits = tf.cast(products.of_classes(ids), tf.float32)
+        bias = tf.reshape(late_bias.gather(ids, tf.float32), [-1]) if late_bias else None
+        found = top_scores(logits, k, span_of(first + start, first + count, classes), *listed, bias)
         found = _best.best_with(best, found[0], found[1], k)
         if not logits_of:
             return found

@@ -28,14 +28,20 @@ def _selection(k: Any, span: tf.Tensor, allowed: Any, excluded: Any) -> list[tf.
 
 
 def top_scores(
-    scores: tf.Tensor, k: Any, span: tf.Tensor, allowed: Any, excluded: Any
+    scores: tf.Tensor,
+    k: Any,
+    span: tf.Tensor,
+    allowed: Any,
+    excluded: Any,
+    bias: tf.Tensor | None = None,
 ) -> list[tf.Tensor]:
     """Returns the best values and ids `[B, k]`, from float32 scores of the classes in `span`.
 
     The results have no gradient. `allowed` holds float16 flags, and `excluded` holds the `keys` of
-    a `TrueClasses`. Either may be None.
+    a `TrueClasses`. Either may be None. `bias` is added to each row, without a pass of its own.
     """
-    return list(raw.manyclass_top_scores(*_selection(k, span, allowed, excluded), scores))
+    selection = _selection(k, span, allowed, excluded)
+    return list(raw.manyclass_top_scores(*selection, scores, [] if bias is None else [bias]))
 
 
 def selects_while_scoring(scores: Scores) -> bool:

@@ -150,14 +150,15 @@ class Bench:
         scores = torch.randn(self.size(queries), self.size(classes))
         span = torch.tensor([0, scores.shape[1], scores.shape[1]])
         no_bans = torch.empty(0, dtype=torch.float16), torch.empty(0, dtype=torch.int64)
-        ours = self.op("TopScores", torch.empty(k, 0), span, *no_bans, scores)
+        bias = torch.randn(scores.shape[1])
+        ours = self.op("TopScores", torch.empty(k, 0), span, *no_bans, scores, bias)
 
         def theirs() -> Any:
-            return scores.topk(k).values
+            return (scores + bias).topk(k).values
 
         def agree() -> bool:
             values, ids = ours()
-            return values.equal(theirs()) and values.equal(scores.gather(1, ids))
+            return values.equal(theirs()) and values.equal((scores + bias).gather(1, ids))
 
         return Workload(f"top {k} of {list(scores.shape)}", ours, theirs, agree, 2)
 

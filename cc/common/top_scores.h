@@ -67,6 +67,7 @@ struct Selection {
 struct TopScoresArgs {
   Selection selection;
   const float* scores;  // [rows, columns]
+  const float* bias;    // [columns], or null. It is added to each row's scores.
 };
 
 // A score is the product in the inputs' type, plus the bias, but no more than `ceiling`.

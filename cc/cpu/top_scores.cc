@@ -36,7 +36,8 @@ struct Shortlist {
   int64_t count = 0;
   float bar = NAN;  // No score compares at or below NaN, so at first every score is kept.
 
-  static int64_t Room(int64_t k, int64_t columns) { return std::min(2 * k + 32, columns); }
+  static int64_t Full(int64_t k) { return 2 * k + 32; }
+  static int64_t Room(int64_t k, int64_t columns) { return std::min(Full(k), columns); }
 
   void Prune(int64_t k) {
     if (count <= k) return;
@@ -46,7 +47,7 @@ struct Shortlist {
 
   void Add(int64_t k, float score, int64_t column) {
     entries[count++] = EntryOf(score, column);
-    if (count == 2 * k + 32) Prune(k);
+    if (count == Full(k)) Prune(k);
   }
 
   HWY_NOINLINE void Take(const Selection& s, int64_t row, int64_t first, Vec<float> scores,
@@ -86,7 +87,9 @@ void TopScores(const Device& device, const TopScoresArgs& args) {
     for (int64_t row = begin; row < end; ++row) {
       Shortlist list = {entries + worker * room};
       ForVectors<float>(columns, [&](int64_t i, auto part) HWY_ATTR {
-        list.Offer(s, row, i, Load(args.scores + row * s.columns + i, part), part);
+        auto scores = Load(args.scores + row * s.columns + i, part);
+        if (args.bias != nullptr) scores = hn::Add(scores, Load(args.bias + i, part));
+        list.Offer(s, row, i, scores, part);
       });
       list.Write(s, row);
     }

@@ -10,7 +10,8 @@ namespace manyclass::cuda {
 namespace {
 
 MC_DEVICE float ScoreAt(const TopScoresArgs& args, int64_t row, int64_t column) {
-  return args.scores[row * args.selection.columns + column];
+  const float score = args.scores[row * args.selection.columns + column];
+  return args.bias == nullptr ? score : score + args.bias[column];
 }
 
 MC_DEVICE float ScoreAt(const TopRowsArgs& args, int64_t row, int64_t column) {

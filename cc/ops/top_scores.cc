@@ -33,13 +33,20 @@ struct TopOp : OpDefaults {
 };
 
 struct TopScores : TopOp {
+  enum { kScores = kOwn, kBias };
+
   static Shapes Infer(const Shapes& in, const Attrs&) {
-    const Shape scores = Expect("scores", in[kOwn], {{kUnknown, kUnknown}});
+    const Shape scores = Expect("scores", in[kScores], {{kUnknown, kUnknown}});
+    if (in.size() > kBias + 1) Refuse("`bias` must list at most one tensor");
+    if (in.size() > kBias) Expect("bias", in[kBias], scores.Rest());
     return Outputs(in, scores.Dim(0), scores.Dim(1));
   }
 
   static TopScoresArgs Bind(const Call& call) {
-    return {Of(call, call.in[kOwn].shape.Dim(1)), static_cast<const float*>(call.in[kOwn].data)};
+    const Buffer& scores = call.in[kScores];
+    const void* bias = call.in.size() > kBias ? call.in[kBias].data : nullptr;
+    return {Of(call, scores.shape.Dim(1)), static_cast<const float*>(scores.data),
+            static_cast<const float*>(bias)};
   }
 };
 MC_OP(TopScores);

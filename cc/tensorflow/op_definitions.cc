@@ -219,6 +219,8 @@ REGISTER_OP("Manyclass>RowScoresGrad")
 
 REGISTER_OP("Manyclass>TopScores")
     .SELECTION.Input("scores: float")
+    .Input("bias: N * float")  // None, or one to add to each row.
+    .Attr("N: int >= 0 = 0")
     .SetShapeFn(InferredBy("TopScores"));
 
 REGISTER_OP("Manyclass>TopRows")

@@ -54,6 +54,7 @@ CALLS = [
     ("SumRows", "i:a T:ab", {"table_rows": "c"}),
     ("TopRows", "f:d0 i:3 h:c i:b T:ab f:cb f:c", {"normalize": 1, "ceiling": 0}),
     ("TopScores", "f:d0 i:3 h:0 i:b f:ac", {}),
+    ("TopScores", "f:d0 i:3 h:0 i:b f:ac f:c", {}),
     ("UpdateOuterRows", "W:ad i:ad T:ab W:6 T:cb T:cb", {"rule": "momentum"}),
     (
         "UpdateProductRows",

@@ -221,7 +221,11 @@ def valid_calls(rng, b, c, d, k):
         },
         "SumRows": {**sparse, "table_rows": c},
         "TopRows": {**selection, **product, "bias": Spec(tf.float32, c, **table)},
-        "TopScores": {**selection, "scores": Spec(tf.float32, b, c)},
+        "TopScores": {
+            **selection,
+            "scores": Spec(tf.float32, b, c),
+            "bias": [Spec(tf.float32, c)] * flag,
+        },
         "UpdateOuterRows": {**step, "factors": Spec(wide, b, k), "ids": ids(b, k, bound=c)},
         "UpdateProductRows": {**in_float32, **scored},
         "UpdateRoundedProductRows": {**rounded, **scored},

@@ -63,6 +63,14 @@ def check_long_rows_and_a_large_k(run, rng):
         assert_same(found, best(scores, k, permitted & (np.arange(columns) < end)))
 
 
+def check_a_bias_is_added_to_each_row(run, rng):
+    for columns, k in [(37, 5), (3000, 1025)]:
+        scores = np.float32(rng.integers(9, size=(3, columns)))
+        bias = np.float32(rng.choice([0, 0.5, 3, -np.inf], columns))
+        found = run("TopScores", *selection(k, [0, columns, columns]), scores, bias)
+        assert_same(found, best(scores + bias, k))
+
+
 def check_a_span_and_both_kinds_of_ban(run, rng):
     scores, allowed = np.float32(rng.integers(9, size=(3, 50))), rng.random(100) < 0.7
     banned = rng.random((3, 100)) < [[0], [0.3], [0.95]]
