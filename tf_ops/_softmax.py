@@ -113,13 +113,16 @@ class Softmax:
         )
         return RowLosses(loss, tf.stop_gradient(plain_loss), tf.stop_gradient(rank))
 
-    def losses(self, scores: tf.Tensor, labels: tf.Tensor) -> RowLosses:
-        """Returns the losses for scores that cover all classes."""
+    def losses(
+        self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor | None = None
+    ) -> RowLosses:
+        """Returns the losses for scores that cover all classes. A `span` allows for padding."""
         if scores.shape.rank == 0:
             raise ValueError("The scores must have an axis of classes, got a scalar.")
-        columns = tf.shape(scores, tf.int64)[-1]
-        leading = self._leading(scores, labels, span_of(0, columns, columns))
-        return self._losses(leading, tf.zeros([0], wide(scores.dtype)))
+        if span is None:
+            columns = tf.shape(scores, tf.int64)[-1]
+            span = span_of(0, columns, columns)
+        return self._losses(self._leading(scores, labels, span), tf.zeros([0], wide(scores.dtype)))
 
     def stats(
         self, scores: tf.Tensor, labels: tf.Tensor, span: tf.Tensor, level: tf.Tensor | None = None

@@ -34,11 +34,10 @@ def softmax_losses(
     place, several = placement_of(shards, true), true.rows is not None
     # Whether the statistics will cover the global batch.
     is_global = bool(place.scores_all_rows or margin)
-    if not (several or is_global or sample or softmax.margins):
-        scores, labels = scores_of(batch.inputs), true.ids[:, 0]
-        return Losses(
-            *parts.linear_losses(scores, labels, softmax, true.weights, batch.ranked), true
-        )
+    if not (several or is_global):
+        simple = _in_one_part(batch, scores_of(batch.inputs), place, softmax, sample)
+        if simple is not None:
+            return simple
 
     # If every replica goes on to compute the same global mean, the gradient needs no collective.
     stays_global = is_global and batch.for_mean and not several and batch.ranks_plainly
@@ -86,6 +85,34 @@ def softmax_losses(
     draws = sum(sample.sizes(shards)) if sample else None
     rank = found.rank if rank is None else rank
     return Losses(true.total(found.loss), found.plain_loss, rank, true, stays_global, draws)
+
+
+def _in_one_part(
+    batch: Batch,
+    scores: parts.Scores,
+    place: Mirrored,
+    softmax: parts.Softmax,
+    sample: Sample | None,
+) -> Losses | None:
+    """Returns the losses if no statistics need to be merged or changed, and otherwise None.
+
+    The table must be mirrored, and each row must have one label.
+    """
+    true, labels = place.true, place.true.ids[:, 0]
+    if sample is None:
+        if softmax.margins:
+            return None
+        found = parts.linear_losses(scores, labels, softmax, true.weights, batch.ranked)
+        return Losses(*found, true)
+    if sample.unbiased or sample.learns or not batch.ranks_plainly:
+        return None
+    (all_labels,) = place.to_global(labels)
+    drawn = draw(sample, all_labels, batch.negatives, place, softmax.ignore_index)
+    ids, _, size, _ = drawn.whole
+    span = parts.span_of(0, size, size, ids if batch.ranked else None)
+    softmax = dataclasses.replace(softmax, ignore_index=parts.REMAPPED_IGNORED)
+    found = softmax.losses(scores.of_classes(ids), place.from_global(drawn.columns), span)
+    return Losses(*found, true, draws=sum(sample.sizes(place.shards)))
 
 
 def _smoothed(
