@@ -23,9 +23,8 @@ def unit_vectors(vectors: tf.Tensor) -> tf.Tensor:
     """Normalises the last axis, in at least float32. A zero vector stays zero, with gradient 1."""
     vectors = tf.cast(vectors, wide(vectors.dtype))
     squares = tf.reduce_sum(tf.square(vectors), -1, keepdims=True)
-    return vectors * tf.math.rsqrt(
-        tf.where(squares < _LEAST_SQUARED_NORM, tf.ones_like(squares), squares)
-    )
+    one = tf.ones([], squares.dtype)
+    return vectors * tf.math.rsqrt(tf.where(squares < _LEAST_SQUARED_NORM, one, squares))
 
 
 def multiplies_natively(inputs: tf.Tensor, table: Any) -> bool:

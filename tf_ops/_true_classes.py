@@ -61,10 +61,13 @@ class TrueClasses:
             rows, ids = labels.indices[:, 0], labels.indices[:, 1]
             marked = tf.cast(labels.values, tf.bool)
             ids = tf.where(marked, ids, tf.constant(ignore_index, tf.int64))
+        elif labels.shape.rank == 1:
+            counted = tf.not_equal(labels, ignore_index)
+            return cls(labels[:, None], None, tf.shape(labels)[0], ignore_index, counted)
         else:
-            ids = labels[:, None] if labels.shape.rank == 1 else labels
-            counted = tf.reduce_any(tf.not_equal(ids, ignore_index), 1) | (tf.shape(ids)[1] == 0)
-            return cls(ids, None, tf.shape(ids)[0], ignore_index, counted)
+            counted = tf.reduce_any(tf.not_equal(labels, ignore_index), 1)
+            counted |= tf.shape(labels)[1] == 0
+            return cls(labels, None, tf.shape(labels)[0], ignore_index, counted)
 
         def in_each_row(flags: tf.Tensor) -> tf.Tensor:
             return tf.math.unsorted_segment_sum(tf.cast(flags, tf.float32), rows, num_rows) > 0

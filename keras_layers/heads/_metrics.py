@@ -34,10 +34,9 @@ class HeadMetric(keras.metrics.Mean):
 
     def _worth(self, ranks: tf.Tensor) -> tf.Tensor:
         """Returns the metric's value for a label at each of these ranks."""
-        if self.family == "ndcg":
-            worth = math.log(2) / tf.math.log(ranks + 2)
-        else:
-            worth = 1 / (ranks + 1) if self.family == "mrr" else tf.ones_like(ranks)
+        if self.family not in ("ndcg", "mrr"):
+            return tf.cast(ranks < self.places, ranks.dtype)
+        worth = 1 / (ranks + 1) if self.family == "mrr" else math.log(2) / tf.math.log(ranks + 2)
         return tf.where(ranks < self.places, worth, tf.zeros_like(worth))
 
     def _of_rows(self, found: Losses, values: tf.Tensor, gains: tf.Tensor) -> tf.Tensor:
@@ -78,7 +77,8 @@ class HeadMetric(keras.metrics.Mean):
         self._warn_of_small_sample(found.draws)
         true, dtype = found.true, found.loss.dtype
         values = self._worth(found.rank) if self.places else found.plain_loss
-        weights = tf.cast(true.present[:, 0], dtype)
+        one_in_each_row = true.rows is None and true.ids.shape[1] == 1
+        weights = tf.cast(true.counted if one_in_each_row else true.present[:, 0], dtype)
         by_rows = true.gains is not None or self.family in ("precision", "map")
         by_rows |= true.rows is not None and self.family in ("ndcg", "mrr")
         if by_rows:

@@ -49,8 +49,8 @@ def launches(seen):
 @pytest.mark.parametrize(
     ("head", "replicas", "jit_compile", "most"),
     [
-        (lambda: PartialFC(100_000), 1, False, (12, 165)),
-        (lambda: PartialFC(100_000), 1, True, (12, 30)),
+        (lambda: PartialFC(100_000), 1, False, (10, 65)),
+        (lambda: PartialFC(100_000), 1, True, (10, 30)),
         (lambda: PartialFC(100_000, sharded=True), 2, False, (24, 480)),
         (lambda: NCE(100_000), 1, False, (13, 95)),
         (lambda: NCE(100_000), 1, True, (13, 15)),
@@ -95,7 +95,7 @@ def head_step(head, optimizer):
     return traced(step, tf.zeros([1024, WIDTH]), tf.zeros([1024], tf.int64))
 
 
-@pytest.mark.parametrize(("clipnorm", "most"), [(None, 11), (1.0, 12)])
+@pytest.mark.parametrize(("clipnorm", "most"), [(None, 10), (1.0, 11)])
 def test_partial_fc_sorts_only_its_labels(clipnorm, most):
     head = PartialFC(125_650, 0.1, embedding_dim=WIDTH)
     seen = head_step(head, LazySGD(momentum=0.9, clipnorm=clipnorm))
@@ -120,6 +120,14 @@ def test_top_100_reads_each_score_once():
     assert sum(n for name, n in seen.our_launches.items() if "::Scores<" in name) == chunks
     assert sum(seen.sizes("scratch")) < 0.05 * 256 * 300_001
     assert product_sizes(seen) == {256, WIDTH, 150_008}
+
+
+def test_top_100_adds_a_bias_without_a_kernel_for_the_scores():
+    def stock_launches(use_bias):
+        head = LinearSoftmax(300_001, use_bias=use_bias, embedding_dim=WIDTH)
+        return launches(traced(lambda x: head.top_k(x, 100), tf.zeros([256, WIDTH])))[1]
+
+    assert stock_launches(True) == stock_launches(False)
 
 
 def test_a_pooled_step_does_not_write_out_its_gradient():
