@@ -96,31 +96,46 @@ def score(
         """Replaces -1 by a negative's id, so that padding adds no new row to the gradient."""
         return tf.where(ids >= 0, ids, tf.reduce_sum(tf.reshape(negatives, [-1])[:1]))
 
+    def notes_of(ids: tf.Tensor, padded: bool) -> list[tf.Tensor]:
+        return [tf.stop_gradient(notes.gather(ids, dtype, padded=padded))] if notes else []
+
     def read(ids: tf.Tensor, padded: bool) -> list[tf.Tensor]:
-        more = [tf.stop_gradient(notes.gather(ids, dtype, padded=padded))] if notes else []
-        return [*scores.rows(ids, padded), *more]
+        return [*scores.rows(ids, padded), *notes_of(ids, padded)]
 
     def of_lines(lines: parts.TrueClasses) -> parts.Scores:
         return scores.with_inputs([lines.spread(x) for x in scores.inputs])
 
     labels, given = usable(known.labels), batch.negatives
-    wanted = [(labels, known.by_line), (negatives, None if shared else known.by_row)]
-    wanted += [(usable(known.negatives), known.by_negative)] if given else []
-    found = shards.fetch(read, wanted)
-    noted = [tf.stop_gradient(rows.pop()) for rows in found] if notes else None
+    in_place = shared and not shards.split  # Then the product reads the negatives' rows itself.
+    wanted: dict[str, tuple[tf.Tensor, replicas.Layout | None]] = {}
+    wanted["labels"] = labels, known.by_line
+    if not in_place:
+        wanted["negatives"] = negatives, None if shared else known.by_row
+    if given:
+        wanted["given"] = usable(known.negatives), known.by_negative
+    found = dict(zip(wanted, shards.fetch(read, list(wanted.values())), strict=True))
+    if in_place:
+        found["negatives"] = notes_of(negatives, False)
+    noted = {name: tf.stop_gradient(rows.pop()) for name, rows in found.items() if notes}
+
     given_scores = None
     if given:
-        given_scores = tf.cast(of_lines(given).paired(found[2]), dtype)
+        given_scores = tf.cast(of_lines(given).paired(found["given"]), dtype)
         given_scores = _ranks.hidden(given_scores, ~given.present[:, 0])
     by_lines = of_lines(true)
+    true_scores = by_lines.paired(found["labels"])
+    if in_place:
+        negative_scores = scores.of_classes(negatives)
+    else:
+        negative_scores = (scores.against if shared else scores.paired)(found["negatives"])
     return Scored(
-        tf.cast(by_lines.paired(found[0]), dtype),
-        tf.cast((scores.against if shared else scores.paired)(found[1]), dtype),
+        tf.cast(true_scores, dtype),
+        tf.cast(negative_scores, dtype),
         known.by_line.own(labels),
         negatives if shared else known.by_row.own(negatives),
-        by_lines.level(found[0]),
+        by_lines.level(found["labels"]),
         given_scores,
-        noted and noted[:2],
+        [noted["labels"], noted["negatives"]] if notes else None,
     )
 
 
