@@ -42,10 +42,16 @@ def _is_product(rows: tf.Tensor) -> bool:
     return of_some_rows and op.inputs[1].dtype == tf.resource and rows.shape.rank == 2
 
 
-def _pays_off(product: tf.Operation) -> bool:
-    """Deferring saves writing and reading `[n, D]` numbers, but reads `[B, n]` a second time."""
-    batch, width = product.inputs[0].shape
-    return (batch or _USUAL_BATCH) <= (width or 0)
+def would_defer(inputs: tf.Tensor) -> bool:
+    """Whether it pays to defer the rows' gradient of a product with these inputs `[B, D]`.
+
+    Deferring saves writing and reading `[n, D]` numbers, but reads `[B, n]` a second time. Only a
+    graph that XLA does not compile can skip one result of an op. Elsewhere the rows would be
+    computed twice.
+    """
+    batch, width = inputs.shape
+    skips = tf.is_symbolic_tensor(inputs) and not in_xla()
+    return skips and (batch or _USUAL_BATCH) <= (width or 0)
 
 
 def deferred(gradient: Any) -> Any:
@@ -53,17 +59,13 @@ def deferred(gradient: Any) -> Any:
 
     The caller must apply the gradient once, before anything else changes the table. The gradient of
     a normalised row depends on the row, and the update reads the row again.
-
-    Only a graph that XLA does not compile can skip one result of an op. Elsewhere the rows would be
-    computed twice.
     """
-    is_sparse = isinstance(gradient, tf.IndexedSlices)
-    if not (is_sparse and not in_xla() and tf.is_symbolic_tensor(gradient.indices)):
+    if not (isinstance(gradient, tf.IndexedSlices) and tf.is_symbolic_tensor(gradient.indices)):
         return gradient
     rows, ids = _pieces(gradient.values), _pieces(gradient.indices)
     # A tape lists the gradient of the last use first. An unbiased sample scores its draws last.
     place = next((i for i, piece in enumerate(rows) if _is_product(piece)), None)
-    if place is None or len(rows) != len(ids) or not _pays_off(rows[place].op):
+    if place is None or len(rows) != len(ids) or not would_defer(rows[place].op.inputs[0]):
         return gradient
     product = rows.pop(place).op
     del ids[place]

@@ -10,8 +10,11 @@ import tensorflow as tf
 from tf_ops._arguments import as_int64, check_dtype, sum_along, wide
 from tf_ops._gather_rows import RowSource
 from tf_ops._kth_value import kth_value
+from tf_ops._product_slices import would_defer
 from tf_ops._rounding import product_bound
 from tf_ops._row_scores import multiplies_natively, row_scores, stock_scores, unit_vectors
+
+_MOST_KEPT_SCORES = 2**24  # 64 MB, and as much again for their gradient.
 
 
 def norms_of(vectors: tf.Tensor) -> tf.Tensor:
@@ -127,6 +130,21 @@ class Scores:
 
         bias = [self.bias.gather(ids, wide(self.dtype))] if self.bias else []
         return self._combine(product, [*self.tables, *bias])
+
+    def of_all_if_cheaper(self) -> tf.Tensor | None:
+        """Returns the scores of all classes, if keeping them is cheaper than a dense gradient.
+
+        The table's gradient is then one that `deferred` hands to the update as a product.
+        """
+        (inputs, *others), table = self.inputs, self.tables[0]
+        batch, classes = inputs.shape[0], table.shape[0]
+        trains = table.source.dtype == tf.resource and not table.frozen
+        if others or not trains or table.shape.rank != 2:
+            return None
+        few = batch and batch * classes <= _MOST_KEPT_SCORES
+        if not (few and multiplies_natively(inputs, table) and would_defer(inputs)):
+            return None
+        return self.of_classes(tf.range(classes, dtype=tf.int64))
 
     def multiplies_in_place(self) -> bool:
         """Whether `of_span` needs no copy of the rows."""

@@ -38,12 +38,13 @@ class SigmoidLosses(NamedTuple):
 
 def sigmoid_losses(
     scores: tf.Tensor, labels: SigmoidLabels, weights: tf.Tensor | None = None
-) -> tf.Tensor:
-    """Returns each row's loss for scores `[B, n]`. `weights` `[n]` multiplies each class's cost."""
+) -> SigmoidLosses:
+    """Returns the losses for scores `[B, n]`. `weights` `[n]` multiplies each class's cost."""
     columns = tf.shape(scores, tf.int64)[1]
     weights = tf.zeros([0], wide(scores.dtype)) if weights is None else weights
     span = span_of(0, columns, columns)
-    return raw.manyclass_sigmoid_cross_entropy(scores, *labels, span, weights).loss
+    loss, score, best = raw.manyclass_sigmoid_cross_entropy(scores, *labels, span, weights)
+    return SigmoidLosses(loss, best, tf.stop_gradient(score))
 
 
 def linear_sigmoid_losses(

@@ -27,6 +27,9 @@ class Batch:
     # no metric reads the ranks.
     depth: int | None
     for_mean: bool = False  # Whether the caller uses only the mean loss of the global batch.
+    # Whether nothing but the update will read the table's gradient. The update can then compute
+    # that gradient itself.
+    fused_update: bool = False
     exclude: TrueClasses | None = None  # The classes to leave out when ranking a row's labels.
     # The negatives that the user gave for each row, without the row's own labels.
     negatives: TrueClasses | None = None

@@ -264,7 +264,9 @@ class Head(ClassTables):
                 is_label = true.contains(lines.line_rows, lines.ids[:, 0], self.num_classes)
                 lists[key] = lines.without(is_label)
         sampled = training or request.sampled
-        batch = Batch(flat, true, sampled, training, request.depth, request.for_mean)
+        batch = Batch(
+            flat, true, sampled, training, request.depth, request.for_mean, request.fused_update
+        )
         exclude, negatives = lists.get("exclude"), lists.get("negatives")
         return dataclasses.replace(batch, exclude=exclude, negatives=negatives), rows
 

@@ -102,7 +102,10 @@ class LinearSigmoid(NoiseHead):
         self._check_exact_training(batch)
         batch = batch.without_padding()
         true, scores = batch.true, self._scores(batch.inputs)
-        loss, best = (self._over_shards if self._shards.split else self._over_table)(scores, true)
+        if self._shards.split:
+            loss, best = self._over_shards(scores, true)
+        else:
+            loss, best = self._over_table(scores, true, batch.fused_update)
         if batch.exclude or (batch.depth or 0) > 1:
             rank = _ranks.among_all(batch, scores, class_weights(self))
         else:  # The metrics ask only whether a label comes first.
@@ -111,11 +114,13 @@ class LinearSigmoid(NoiseHead):
         return Losses(_negatives.of_usable_rows(true, self.num_classes, loss), None, rank, true)
 
     def _over_table(
-        self, scores: parts.Scores, true: parts.TrueClasses
+        self, scores: parts.Scores, true: parts.TrueClasses, fused_update: bool
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each row's loss and its best class."""
-        weights = tf.cast(true.counted, self._loss_dtype) if true.weights is None else true.weights
         labels = parts.SigmoidLabels(*true.keyed(self.num_classes))
+        if fused_update and (tile := scores.of_all_if_cheaper()) is not None:
+            return parts.sigmoid_losses(tile, labels)[:2]
+        weights = tf.cast(true.counted, self._loss_dtype) if true.weights is None else true.weights
         classes = 0, self.num_classes, self.num_classes
         return parts.linear_sigmoid_losses(scores, labels, classes, weights)[:2]
 
@@ -161,7 +166,7 @@ class LinearSigmoid(NoiseHead):
 
         hits = (true.joined(given) if given else true).keys_among(drawn)
         left_out = parts.SigmoidLabels(hits, -tf.ones_like(hits, dtype))
-        loss = parts.sigmoid_losses(scored.negative_scores, left_out, weights)
+        loss = parts.sigmoid_losses(scored.negative_scores, left_out, weights).loss
         loss += _losses_of_lines(true, scored.true_scores, true.gains)
         if given:
             loss += _losses_of_lines(given, scored.given_scores, tf.zeros_like(given.gains))
@@ -187,7 +192,8 @@ def _losses_of_lines(lines: parts.TrueClasses, scores: tf.Tensor, targets: tf.Te
     """Sums each row's losses, given a score and a target for each (row, class) pair."""
     keys = tf.cast(tf.range(tf.size(scores)), tf.int64)
     targets = tf.where(lines.present[:, 0], targets, -tf.ones_like(targets))
-    return lines.collect(parts.sigmoid_losses(scores[:, None], parts.SigmoidLabels(keys, targets)))
+    labels = parts.SigmoidLabels(keys, targets)
+    return lines.collect(parts.sigmoid_losses(scores[:, None], labels).loss)
 
 
 def _once_each(listed: parts.TrueClasses, num_classes: int, dtype: tf.DType) -> parts.TrueClasses:

@@ -23,6 +23,7 @@ class Request:
     depth: int | None = None  # See `Batch.depth`.
     sampled: bool = False  # Whether to sample the classes outside training too.
     for_mean: bool = False  # See `Batch.for_mean`.
+    fused_update: bool = False  # See `Batch.fused_update`.
     weights: TensorLike | None = None  # The sample weights, which the model itself will apply.
     lookups: Sequence[keras.Layer] = ()  # The layers whose mask should have reached the head.
 

@@ -100,6 +100,8 @@ def _in_one_part(
     """
     true, labels = place.true, place.true.ids[:, 0]
     if sample is None:
+        if batch.fused_update and (tile := scores.of_all_if_cheaper()) is not None:
+            return Losses(*softmax.losses(tile, labels), true)
         if softmax.margins:
             return None
         found = parts.linear_losses(scores, labels, softmax, true.weights, batch.ranked)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from keras_layers import _compat, tables
+from keras_layers import _compat, replicas, tables
 from keras_layers._types import Gradient, Store, Variable
 from keras_layers.optimizers._gradients import Gradients, Update, clips_by_norm, sum_over_replicas
 from keras_layers.optimizers._rules import has_rule
@@ -97,6 +97,17 @@ class RowStep(RowState):
                 if own or member is self:
                     step(member, own, rows, finite)
         return finite
+
+
+def only_updates(optimizer: keras.Optimizer) -> bool:
+    """Whether a table's gradient goes to our update kernel as it is, and nothing else reads it."""
+    if not isinstance(optimizer, RowStep) or type(optimizer).apply is not RowStep.apply:
+        return False
+    changes = (
+        clips_by_norm(one) or one.clipvalue or one.gradient_accumulation_steps or not has_rule(one)
+        for one in optimizer.members()
+    )
+    return replicas.count() == 1 and not (optimizer.loss_scale_factor or any(changes))
 
 
 class RowLossScaler(keras.optimizers.LossScaleOptimizer):

@@ -248,7 +248,13 @@ class EmbeddingModel(keras.Model):
         step, metrics = _steps.current(self), self._state.metrics
         training = training and (step is None or step.training)  # An override may not pass it on.
         lookups, sampled = tables.embedding_layers(self.backbone), self.evaluation == "sampled"
-        request = heads.Request(metrics.depth, sampled, weights=sample_weight, lookups=lookups)
+        request = heads.Request(
+            metrics.depth,
+            sampled,
+            fused_update=bool(step and step.fused_update),
+            weights=sample_weight,
+            lookups=lookups,
+        )
         found = heads.losses_for_model(self.head, y_pred, y, request, training)
         loss, rows, sums = mean_loss(found, metrics)
         if step is None:
@@ -300,6 +306,7 @@ class EmbeddingModel(keras.Model):
 
     def train_step(self, data: Nested) -> Logs:
         with _steps.running(self, self._state.metrics, training=True) as step:
+            step.fused_update = optimizers.only_updates(self.optimizer)
             with tf.GradientTape() as tape:
                 loss, batch = self._forward(data, step)
                 loss = self.optimizer.scale_loss(loss)

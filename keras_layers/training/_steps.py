@@ -26,6 +26,7 @@ class Step:
     model: keras.Model
     training: bool
     rows: Scalar = 1.0  # How many rows of the global batch are neither ignored nor masked.
+    fused_update: bool = False  # Whether only the update will read the head's gradient.
     has_ranks: bool = False  # Whether the head has fed the metrics.
 
 

@@ -1,4 +1,4 @@
-"""In `fit`, Partial FC's update computes the table's gradient itself, and nothing else changes."""
+"""In `fit`, a head's update computes the table's gradient itself, and nothing else changes."""
 
 import functools
 
@@ -8,7 +8,16 @@ import pytest
 import tensorflow as tf
 from support import replicas as support
 
-from keras_layers import Embedding, EmbeddingModel, LazyAdagrad, LazySGD, PartialFC
+from keras_layers import (
+    Embedding,
+    EmbeddingModel,
+    LazyAdagrad,
+    LazySGD,
+    LinearSigmoid,
+    LinearSoftmax,
+    PartialFC,
+    SampledSoftmax,
+)
 
 CLASSES, WIDTH = 300, 256
 
@@ -18,11 +27,14 @@ class WithItsOwnApply(LazySGD):
         super().apply(grads, trainable_variables)
 
 
-def new_model(head, optimizer, width=WIDTH, **options):
+def model_around(head, optimizer, width=WIDTH, **options):
     dense = keras.layers.Dense(width, kernel_initializer=keras.initializers.RandomNormal(seed=1))
     backbone = keras.Sequential([keras.Input([support.FEATURES]), dense])
-    head = support.partial_fc(0.5, CLASSES, **head)
     return support.compiled(head, optimizer(), backbone, **options)
+
+
+def new_model(head, optimizer, width=WIDTH, **options):
+    return model_around(support.partial_fc(0.5, CLASSES, **head), optimizer, width, **options)
 
 
 def traced_step(model):
@@ -62,6 +74,68 @@ def test_it_equals_the_eager_step_and_writes_no_gradient(head, optimizer):
     support.assert_close(support.state(fused), support.state(eager), 1e-5)
     graph = traced_step(fused)
     assert updates_from_products(graph) and not writes_the_gradient(graph)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda: SampledSoftmax(CLASSES, 200, seed=1),  # Many of its draws repeat.
+        lambda: LinearSigmoid(CLASSES, 50, seed=1),
+        lambda: LinearSoftmax(CLASSES, seed=1, label_smoothing=0.1, soft_cap=5.0),
+        lambda: LinearSigmoid(CLASSES, seed=1),
+        lambda: support.partial_fc(1.0, CLASSES),
+    ],
+    ids=["sampled_softmax", "sampled_sigmoid", "softmax", "sigmoid", "partial_fc_rate_1"],
+)
+def test_other_heads_equal_their_eager_steps_and_write_no_gradient(head):
+    fused, eager = (model_around(head(), support.sgd, run_eagerly=flag) for flag in (False, True))
+    x, y, weights = support.batches()[0]
+    y = np.concatenate([[-100], y[1:]])
+    data = tf.data.Dataset.from_tensors((x, y, weights)).repeat(3)
+    logs = [model.fit(data, shuffle=False, verbose=0).history for model in (fused, eager)]
+    assert logs[0] == {name: pytest.approx(values, 1e-5) for name, values in logs[1].items()}
+    support.assert_close(support.state(fused), support.state(eager), 1e-5)
+    graph = traced_step(fused)
+    assert updates_from_products(graph) and not writes_the_gradient(graph)
+
+
+@pytest.mark.parametrize(("classes", "batch"), [(CLASSES, None), (CLASSES, 17), (2**20 + 1, 16)])
+def test_an_exact_head_keeps_its_scores_only_if_they_are_known_to_be_few(classes, batch):
+    model = model_around(LinearSoftmax(classes, embedding_dim=16), LazySGD, width=16)
+    model.optimizer.build(model.trainable_weights)
+    specs = tf.TensorSpec([batch, support.FEATURES]), tf.TensorSpec([batch], tf.int64)
+    graph = tf.function(model.train_step, autograph=False).get_concrete_function(specs).graph
+    assert not updates_from_products(graph)
+
+
+def test_a_train_step_of_ones_own_still_gets_an_exact_heads_dense_gradient():
+    gradients = []
+
+    class Model(EmbeddingModel):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(*data[:2], self(data[0]))
+            gradients.extend(tape.gradient(loss, self.head.trainable_weights))
+            return {"loss": loss}
+
+    model = Model(keras.layers.Dense(WIDTH), LinearSoftmax(CLASSES))
+    model.compile(support.sgd(), jit_compile=False)
+    model.train_on_batch(*support.batches()[0][:2])
+    assert gradients and all(isinstance(gradient, tf.Tensor) for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: support.sgd(clipvalue=0.1),
+        lambda: support.sgd(gradient_accumulation_steps=2),
+        lambda: keras.optimizers.LossScaleOptimizer(support.sgd()),
+        WithItsOwnApply,
+    ],
+)
+def test_an_exact_head_keeps_its_own_kernel_where_the_gradient_is_needed(optimizer):
+    graph = traced_step(model_around(LinearSoftmax(CLASSES), optimizer))
+    assert any(op.type == "Manyclass>LinearCrossEntropy" for op in graph.get_operations())
 
 
 def test_shards_equal_the_step_that_writes_the_gradient():
