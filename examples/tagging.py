@@ -26,8 +26,9 @@ from terms import TermIds, TermWeights, Vocabulary, index_terms
 
 import keras_layers
 
-EPOCHS, LEAST_STEPS = 6, 200
+EPOCHS, LEAST_STEPS = 7, 200
 LENGTH = 8.0  # The norm of a text's embedding.
+CENTER_LENGTH = 0.8  # The norm of a label's vector before training.
 JUDGED = 10  # How many of a text's best labels are judged.
 
 
@@ -88,14 +89,22 @@ def make_backbone(args: argparse.Namespace, vocabulary: Vocabulary) -> keras.Mod
     return keras.Model(ids, keras.layers.Dropout(args.dropout)(LENGTH * unit))
 
 
+def label_centers(embeddings: tf.Tensor, labels: tf.RaggedTensor, count: int) -> tf.Tensor:
+    """Returns a unit vector for each label, from the mean of all texts to the label's texts."""
+    pairs = tf.stack([labels.values, labels.value_rowids()], 1)
+    texts_of_labels = tf.SparseTensor(pairs, tf.ones(len(pairs)), [count, len(embeddings)])
+    centered = embeddings - tf.reduce_mean(embeddings, 0)
+    return tf.math.l2_normalize(tf.sparse.sparse_dense_matmul(texts_of_labels, centered), 1)
+
+
 def make_head(args: argparse.Namespace, counts: np.ndarray, texts: int) -> keras.Layer:
-    """Returns a head that, before training, predicts each label's share of the texts."""
+    """Returns a head whose bias starts at each label's share of the texts."""
     return keras_layers.LinearSigmoid(
         len(counts),
         args.samples if args.samples < len(counts) else None,
         noise=counts**0.9,
         bias_initializer=keras.initializers.Constant(np.log(counts / (texts + 1 - counts))),
-        table_initializer="zeros",
+        embedding_dim=args.dim,
     )
 
 
@@ -119,8 +128,11 @@ def train(args: argparse.Namespace, texts: list[Tagged], verbose: int = 2) -> Ta
     epochs = args.epochs or max(EPOCHS, math.ceil(LEAST_STEPS / len(batches)))
     steps = epochs * len(batches)
 
+    backbone = make_backbone(args, vocabulary)
     head = make_head(args, np.float64([*counts.values()]), len(texts))
-    model = keras_layers.EmbeddingModel(make_backbone(args, vocabulary), head)
+    # A rare label gets few updates, so its vector starts out pointing at its texts.
+    head.table.assign(CENTER_LENGTH * label_centers(backbone(terms), labels, len(counts)))
+    model = keras_layers.EmbeddingModel(backbone, head)
     # The terms' accumulators start high, so that a rare term moves less than a common one. The
     # labels' accumulators start low, because a rare label has only a few steps in which to learn.
     model.compile(
