@@ -5,12 +5,12 @@ import csv
 import decimal
 import itertools
 import re
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from debian import read_packages
 from options import InputError, named_encoding
 
 DELIMITERS, MOST_TITLE_LINES = ",;\t|", 50
@@ -114,17 +114,5 @@ def read_csv(
 
 def debian_lists() -> Lists:
     """Returns the dependencies of each package that has at least two."""
-    advice = "Give a CSV file, or on Debian run `apt-get update`."
-    try:
-        index = subprocess.run(["apt-cache", "dumpavail"], capture_output=True, text=True).stdout
-    except FileNotFoundError:
-        raise InputError(f"There is no apt-cache. {advice}") from None
-    lists = {}
-    for entry in filter(str.strip, index.split("\n\n")):
-        fields = dict(re.findall(r"^(Package|Depends): (.*)", entry, re.MULTILINE))
-        needed = sorted(set(re.findall(r"(?:^|, )([^\s,:]+)", fields.get("Depends", ""))))
-        if len(needed) > 1:
-            lists[fields["Package"]] = needed
-    if not lists:
-        raise InputError(f"The package index is empty. {advice}")
-    return Lists(dict(sorted(lists.items())), False)
+    packages = read_packages("Give a CSV file, or on Debian run `apt-get update`.")
+    return Lists({p.name: p.dependencies for p in packages if len(p.dependencies) > 1}, False)
