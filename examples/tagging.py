@@ -28,7 +28,6 @@ import keras_layers
 
 EPOCHS, LEAST_STEPS = 7, 200
 LENGTH = 8.0  # The norm of a text's embedding.
-CENTER_LENGTH = 0.8  # The norm of a label's vector before training.
 JUDGED = 10  # How many of a text's best labels are judged.
 
 
@@ -47,7 +46,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--epochs", type=positive, help=f"default: {EPOCHS}, or enough for {LEAST_STEPS} steps")
     add("--batch-size", type=positive, default=512)
     add("--learning-rate", type=float, default=0.15, help="for the terms' vectors")
-    add("--head-learning-rate", type=float, default=0.035, help="for the labels' vectors")
+    add("--head-learning-rate", type=float, default=0.025, help="for the labels' vectors")
     add("--dropout", type=float, default=0.45)
     add("--seed", type=int, default=0)
     add(
@@ -131,7 +130,7 @@ def train(args: argparse.Namespace, texts: list[Tagged], verbose: int = 2) -> Ta
     backbone = make_backbone(args, vocabulary)
     head = make_head(args, np.float64([*counts.values()]), len(texts))
     # A rare label gets few updates, so its vector starts out pointing at its texts.
-    head.table.assign(CENTER_LENGTH * label_centers(backbone(terms), labels, len(counts)))
+    head.table.assign(label_centers(backbone(terms), labels, len(counts)))
     model = keras_layers.EmbeddingModel(backbone, head)
     # The terms' accumulators start high, so that a rare term moves less than a common one. The
     # labels' accumulators start low, because a rare label has only a few steps in which to learn.
