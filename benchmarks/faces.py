@@ -20,7 +20,11 @@ import identities  # noqa: E402
 
 FAR = 1e-4
 RECIPE = {"batch": 128, "dim": 64, "sample_rate": 0.1, "rate": 0.1, "decay": 5e-4, "clip": 5}
-SIDES = {"manyclass": "faces", "PyTorch": "faces_with_torch"}
+SIDES: dict[str, tuple[str, dict[str, bool]]] = {
+    "manyclass": ("faces", {}),
+    "manyclass, centers without momentum": ("faces", {"at_once": True}),
+    "PyTorch": ("faces_with_torch", {}),
+}
 
 
 def main() -> None:
@@ -42,9 +46,9 @@ def main() -> None:
         args.out / "workers.log", peers_python=ROOT / ".venv-peers/bin/python"
     ) as launcher:
         for seed in range(args.seeds):
-            for side, module in SIDES.items():
+            for side, (module, options) in SIDES.items():
                 run = launcher.run(
-                    module, "train", seed=seed, epochs=args.epochs, **paths, **RECIPE
+                    module, "train", seed=seed, epochs=args.epochs, **paths, **RECIPE, **options
                 )
                 if "error" in run:
                     sys.exit(f"{side} failed. See {args.out / 'workers.log'}.")

@@ -18,17 +18,31 @@ VERSION = ours.VERSION
 
 
 def train(
-    _: Clock, dim: int, sample_rate: float, rate: float, decay: float, clip: float, **job: Any
+    _: Clock,
+    dim: int,
+    sample_rate: float,
+    rate: float,
+    decay: float,
+    clip: float,
+    at_once: bool = False,
+    **job: Any,
 ) -> dict[str, Any]:
+    """With `at_once`, a sampled center gets in one step what a dense optimizer spreads over ten."""
     keras.utils.set_random_seed(job["seed"])
     classes, steps = face_loop.sizes_of(job["data"], job["batch"], job["epochs"])
-    schedule = keras.optimizers.schedules.PolynomialDecay(rate, steps, 0.0, power=2)
+
+    def sgd(rate: float, momentum: float, decay: float, **clipping: float) -> keras.Optimizer:
+        schedule = keras.optimizers.schedules.PolynomialDecay(rate, steps, 0.0, power=2)
+        return keras_layers.LazySGD(schedule, momentum, coupled_weight_decay=decay, **clipping)
+
     model = keras_layers.EmbeddingModel(
         small_backbone((32, 32, 1), dim), keras_layers.PartialFC(classes, sample_rate)
     )
     model.compile(
-        keras_layers.LazySGD(schedule, 0.9, coupled_weight_decay=decay, global_clipnorm=clip),
-        head_optimizer=keras_layers.LazySGD(schedule, 0.9, coupled_weight_decay=decay),
+        sgd(rate, 0.9, decay, global_clipnorm=clip),
+        head_optimizer=sgd(10 * rate, 0.0, decay / sample_rate)
+        if at_once
+        else sgd(rate, 0.9, decay),
         metrics=[],
     )
     return face_loop.run(model.train_on_batch, model.predict_on_batch, **job)
