@@ -351,12 +351,39 @@ def sigmoid(shrink: int) -> Workload:
     return Workload(
         f"`fit` step over all of {sizes['classes']:,} classes: batch 512, D 128",
         [
-            Contender(head, "ours", "exact_heads", "fit_step", BOTH, {"head": head})
+            Contender(head, "ours", "heads", "fit_step", BOTH, {"head": head})
             for head in ("LinearSigmoid", "LinearSoftmax")
         ],
         [
             Case(f"{policy}, {n} to a row", sizes | {"labels": n, "policy": policy}, [target])
             for policy, n in [("float32", 1), ("float32", 5), ("mixed_bfloat16", 1)]
+        ],
+    )
+
+
+def fused_update(shrink: int) -> Workload:
+    many, few = 1_000_000 // shrink, 100_000 // shrink
+    heads = {
+        "`PartialFC`, rate 0.1": ("PartialFC", [many, 0.1]),
+        "`SampledSoftmax`": ("SampledSoftmax", [many, few // 10]),
+        "`LinearSoftmax`": ("LinearSoftmax", [few]),
+        "`LinearSigmoid`": ("LinearSigmoid", [few]),
+        "`PartialFC`, rate 1": ("PartialFC", [few, 1.0]),
+    }
+    step = "heads", "update_step", WITHOUT_XLA
+    return Workload(
+        "`fit` step with and without the table's gradient: batch 128, D 512",
+        [
+            Contender("Gradient computed in the update", "ours", *step, {"fused": True}),
+            Contender("Gradient written out", "peer", *step, {"fused": False}),
+        ],
+        [
+            Case(
+                title,
+                {"head": head, "arguments": arguments, "batch": 128, "dim": 512},
+                [Speedup(1)],
+            )
+            for title, (head, arguments) in heads.items()
         ],
     )
 
@@ -415,6 +442,7 @@ WORKLOADS = {
         nce,
         linear,
         sigmoid,
+        fused_update,
         alias_table,
         fixed_sample,
         class_count,
