@@ -35,7 +35,7 @@ def softmax_losses(
     # Whether the statistics will cover the global batch.
     is_global = bool(place.scores_all_rows or margin)
     if not (several or is_global):
-        simple = _in_one_part(batch, scores_of(batch.inputs), place, softmax, sample)
+        simple = _in_one_part(batch, scores_of, place, softmax, sample)
         if simple is not None:
             return simple
 
@@ -89,7 +89,7 @@ def softmax_losses(
 
 def _in_one_part(
     batch: Batch,
-    scores: parts.Scores,
+    scores_of: Callable[[list[tf.Tensor]], parts.Scores],
     place: Mirrored,
     softmax: parts.Softmax,
     sample: Sample | None,
@@ -100,10 +100,11 @@ def _in_one_part(
     """
     true, labels = place.true, place.true.ids[:, 0]
     if sample is None:
-        if batch.fused_update and (tile := scores.of_all_if_cheaper()) is not None:
+        if batch.fused_update and (tile := scores_of(batch.inputs).of_all_if_cheaper()) is not None:
             return Losses(*softmax.losses(tile, labels), true)
         if softmax.margins:
             return None
+        scores = scores_of(batch.inputs)
         found = parts.linear_losses(scores, labels, softmax, true.weights, batch.ranked)
         return Losses(*found, true)
     if sample.unbiased or sample.learns or not batch.ranks_plainly:
@@ -113,7 +114,8 @@ def _in_one_part(
     ids, _, size, _ = drawn.whole
     span = parts.span_of(0, size, size, ids if batch.ranked else None)
     softmax = dataclasses.replace(softmax, ignore_index=parts.REMAPPED_IGNORED)
-    found = softmax.losses(scores.of_classes(ids), place.from_global(drawn.columns), span)
+    tile = scores_of(batch.inputs).of_classes(ids)
+    found = softmax.losses(tile, place.from_global(drawn.columns), span)
     return Losses(*found, true, draws=sum(sample.sizes(place.shards)))
 
 
