@@ -63,9 +63,12 @@ class Mirrored:
         """Concatenates the shards' values `[B, n]` along the columns, with no gradient."""
         return values
 
-    def stand_in(self, ids: tf.Tensor) -> tf.Tensor:
-        """Returns an id to read in place of -1, which stock optimizers reject in a gradient."""
-        return tf.maximum(tf.reduce_max(ids), 0)
+    def stand_in(self, in_use: tf.Tensor) -> tf.Tensor:
+        """Returns an id to read in place of -1, which stock optimizers reject in a gradient.
+
+        A lazy optimizer moves every row that was read, so the id is one that is already `in_use`.
+        """
+        return in_use
 
 
 class Sharded(Mirrored):
@@ -107,7 +110,7 @@ class Sharded(Mirrored):
         joined = layout.gather(*map(tf.transpose, values))
         return [tf.ensure_shape(tf.transpose(x), [None, count * width]) for x in joined]
 
-    def stand_in(self, ids: tf.Tensor) -> tf.Tensor:
+    def stand_in(self, in_use: tf.Tensor) -> tf.Tensor:
         return tf.constant(-1, tf.int64)
 
 

@@ -157,7 +157,9 @@ class SampledSoftmax(NoiseHead):
             with replicas.after_all(checked):
                 store.step(tf.IndexedSlices(tf.ones_like(ids, tf.float64), ids), "sgd", rate=-1.0)
                 seen.assign_add(size)
-        labels = tf.where(usable, known.labels, tf.maximum(tf.reduce_max(known.labels), 0))
+        # Padding reads a class that is in use, because a lazy optimizer moves every row read.
+        in_use = tf.reduce_max(tf.concat([known.labels, drawn[:1], [0]], 0))
+        labels = tf.where(usable, known.labels, in_use)
         negatives = tf.concat([drawn, labels], 0)
         scored = self._scored(batch, known, negatives, notes=tables.store_of(self._counts).source())
 

@@ -45,10 +45,14 @@ def softmax_losses(
         batch.inputs, true.weights if stays_global else None
     )
     scores, labels = scores_of(inputs), lines.ids[:, 0]
-    own = _LabelScores.of(lines, scores, place, softmax, batch.ranked)
     if sample:
-        stats, rank, drawn = _sampled_stats(batch, scores, own, place, softmax, sample)
+        drawn = draw(
+            sample, place.to_global(labels)[0], batch.negatives, place, softmax.ignore_index
+        )
+        own = _LabelScores.of(lines, scores, place, softmax, batch.ranked, drawn.whole.ids[:1])
+        stats, rank = _sampled_stats(batch, scores, own, place, softmax, sample, drawn)
     else:
+        own = _LabelScores.of(lines, scores, place, softmax, batch.ranked, tf.zeros(1, tf.int64))
         classes, rank = (*shards.span(shards.own), shards.rows), None
         best = own.of_rows(labels, true.ignore_index)
         by_place = softmax
@@ -73,7 +77,7 @@ def softmax_losses(
         with replicas.after_all(found.loss):  # A bad label must not move the margin's state.
             stats = losses.with_margin(margin, stats, labels, norms, usable, batch.training)
     if sample and softmax.smoothing and not sample.unbiased:
-        found = found._replace(loss=_smoothed(softmax, stats, usable, drawn, found.loss))
+        found = found._replace(loss=_smoothed(softmax, stats, usable, drawn.total, found.loss))
     elif margin:
         found = found._replace(loss=softmax.finish(stats[None], labels, shards.rows).loss)
 
@@ -145,13 +149,15 @@ class _LabelScores:
         place: Mirrored,
         softmax: parts.Softmax,
         ranked: bool,
+        in_use: tf.Tensor,
     ) -> "_LabelScores":
+        """`in_use` `[1]` is a class that this step scores anyway. Padding may read its row."""
         if lines.rows is None and not ranked:
             return cls(lines)
         shards, labels = place.shards, lines.ids[:, 0]
         usable = lines.present[:, 0] & parts.in_range(labels, shards.rows)
         own = shards.within(shards.own, tf.where(usable, labels, tf.constant(-1, tf.int64)))
-        rows = scores.rows(tf.where(own >= 0, own, place.stand_in(own)), padded=True)
+        rows = scores.rows(tf.where(own >= 0, own, place.stand_in(in_use)), padded=True)
         scores = scores.with_inputs(list(map(lines.spread, scores.inputs)))
         found = [scores.level(rows)]
         if lines.rows is not None:
@@ -180,13 +186,10 @@ def _sampled_stats(
     place: Mirrored,
     softmax: parts.Softmax,
     sample: Sample,
-) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:
-    """Returns the statistics, the ranks, and the size of the sample.
-
-    The ranks are None if the statistics already contain them.
-    """
-    shards, (all_labels,) = place.shards, place.to_global(own.lines.ids[:, 0])
-    drawn = draw(sample, all_labels, batch.negatives, place, softmax.ignore_index)
+    drawn: Drawn,
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """Returns the statistics, and the ranks. The ranks are None if the statistics contain them."""
+    shards = place.shards
     columns = own.of_rows(place.from_global(drawn.columns), parts.REMAPPED_IGNORED)
     groups = [drawn.whole]
     if sample.unbiased:
@@ -205,7 +208,7 @@ def _sampled_stats(
     if sample.learns:
         _learn_neighbours(sample, drawn, groups, tiles, own, place, softmax.filter)
     if batch.ranks_plainly:
-        return stats, None, drawn.total
+        return stats, None
 
     exclude = batch.exclude and place.lines_to_score(batch.exclude)
     ranks = []
@@ -216,7 +219,7 @@ def _sampled_stats(
         rivals = _ranks.without_excluded(rivals, classes, exclude, shards.rows)
         ranks.append(_ranks.among_some(own.lines, rivals, classes, own.level))
     (rank,) = place.summed([tf.add_n(ranks)])
-    return stats, place.to_own(rank), drawn.total
+    return stats, place.to_own(rank)
 
 
 def _learn_neighbours(

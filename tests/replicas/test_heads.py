@@ -108,3 +108,30 @@ def test_half_precision_follows_float32(policy, name, options):
 def test_an_overflow_on_one_replica_skips_the_step_on_all():
     found = support.around_an_overflow(support.strategy(2), lambda: HEADS["nce"](seed=1))
     support.assert_skips_the_second_step(*found)
+
+
+@pytest.mark.parametrize("counted", [0, support.slow(1)], ids=["no row counts", "one row counts"])
+@pytest.mark.parametrize(
+    "make_head",
+    [
+        lambda classes, **more: keras_layers.PartialFC(classes, 0.002, **more),
+        lambda classes, **more: keras_layers.SampledSoftmax(
+            classes, 8, noise="uniform", in_batch=True, **more
+        ),
+        lambda classes, **more: keras_layers.NCE(classes, 4, noise="uniform", **more),
+        lambda classes, **more: keras_layers.LinearSigmoid(classes, 8, **more),
+    ],
+    ids=["partial_fc", "sampled_softmax", "nce", "linear_sigmoid"],
+)
+def test_a_replica_whose_rows_are_all_ignored_moves_no_class_outside_the_sample(make_head, counted):
+    """Class 0 is the id most likely to replace padding, and weight decay shows any step on it."""
+    labels = np.full((2, 2), -100)
+    labels[2 - counted :] = [1234, 4321]
+    targets = {"labels": labels, "label_weights": np.full((2, 2), 0.5, np.float32)}
+    with support.strategy(2).scope():
+        head = make_head(5000, embedding_dim=WIDTH, **support.head_options())
+        model = support.compiled(head, support.sgd(weight_decay=0.1))
+    before = head.table.numpy()
+    model.fit(np.ones((2, support.FEATURES), np.float32), targets, verbose=0)
+    moved = np.flatnonzero(np.any(head.table.numpy() != before, 1))
+    assert len(moved) and 0 not in moved
