@@ -30,13 +30,14 @@ def test_replicas_learn_what_one_device_does(replicas, sharded, mixed):
         np.testing.assert_array_equal(copy, known)
 
 
-@pytest.mark.parametrize(("classes", "replicas"), [(90, 3), slow(5, 4)])
-def test_each_shard_brings_neighbours_and_weighs_its_own_draws(classes, replicas):
-    """Five classes on four replicas leave one shard empty."""
+@pytest.mark.parametrize(("classes", "replicas", "has_room"), [(90, 3, True), slow(5, 4, False)])
+def test_each_shard_brings_neighbours_and_weighs_its_own_draws(classes, replicas, has_room):
+    """Five classes on four replicas leave one shard empty, and no room to bring a neighbour."""
     labels = np.array([3, 41, 8, 44, 3]) % classes
     x = np.random.default_rng(0).standard_normal((5, support.WIDTH), np.float32)
     known = np.full((classes, 2), -1)
-    known[labels] = (labels[:, None] + [1, 30]) % classes
+    if has_room:
+        known[labels] = (labels[:, None] + [1, 30]) % classes
     with support.strategy(replicas).scope():
         options = {"sharded": True, "unbiased": True, "neighbours": 2}
         head = support.partial_fc(0.6, classes, embedding_dim=support.WIDTH, **options)
