@@ -53,7 +53,9 @@ test-card: library .venv/group-test  ## Run the op tests on a real GPU, if there
 	  else echo 'Skipped: nvidia-smi finds no GPU.'; fi
 
 test-slow: library .venv/group-test .venv-gpu/installed  ## Run the long tests, and more combinations.
-	.venv/bin/python -m pytest -m slow --ignore=tests/gpu $(ARGS)
+	.venv/bin/python -m pytest -m 'slow and not large' --ignore=tests/gpu $(ARGS)
+	@# TensorFlow keeps the memory that it has freed, so the large tests get their own process.
+	.venv/bin/python -m pytest -m 'slow and large' --ignore=tests/gpu $(ARGS)
 	$(call on_the_mock,$(PYTEST) -m slow --gpu tests/gpu $(ARGS))
 
 test-install: .venv/group-test  ## Try one wheel beside each TensorFlow and Keras, and a git URL.
