@@ -140,7 +140,8 @@ def test_one_built_ahead_needs_neither_cache_nor_compiler(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_a_bridge_that_is_really_compiled_passes_the_checks(tmp_path):
-    shutil.copytree(_library.FOLDER, tmp_path / "native", ignore=shutil.ignore_patterns("bridge*"))
+    shutil.copytree(_library.FOLDER, tmp_path / "native")
+    (tmp_path / "native" / "bridge.so").unlink()
     places = {
         "MANYCLASS_LIBRARY_DIR": tmp_path / "native",
         "MANYCLASS_CACHE_DIR": tmp_path / "cache",
