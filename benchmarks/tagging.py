@@ -5,7 +5,9 @@ metrics and one thread.
 """
 
 import argparse
+import collections
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -24,8 +26,9 @@ sys.path.insert(0, str(ROOT / "examples"))
 import tagging  # noqa: E402
 import terms  # noqa: E402
 from tagged_texts import Tagged, debian_texts, hold_out, judge, label_counts  # noqa: E402
+from tagger import Settings, train  # noqa: E402
 
-K = tagging.JUDGED
+K, RUNS = tagging.JUDGED, 3
 Guesses = tuple[Sequence[Sequence[str]], np.ndarray]
 
 
@@ -33,13 +36,12 @@ class Trained(NamedTuple):
     tag: Callable[[list[str]], Guesses]
     seconds: float  # CPU time, not including the writing of a peer's input file.
     form: str = ""
-    megabytes: float | None = None
+    megabytes: float = 0  # The size of an export.
 
 
 def ours(texts: list[Tagged], folder: Path, exports: bool, **options: Any) -> Iterator[Trained]:
-    given = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     began = time.process_time()
-    tagger = tagging.train(tagging.parse(given), texts, verbose=0)
+    tagger = train(Settings(**options), texts, verbose=0)
     seconds = time.process_time() - began
     if not exports:
         yield Trained(functools.partial(tagging.tag, tagger.scorer(K)), seconds)
@@ -67,15 +69,17 @@ def tf_idf(ids: tf.RaggedTensor, weights: np.ndarray) -> list[list[tuple[int, fl
 
 
 def omikuji_trees(
-    texts: list[Tagged], folder: Path, trees: int, c: float, loss: str = "HINGE"
+    texts: list[Tagged], folder: Path, trees: int, c: float, loss: str = "HINGE", power: float = 1
 ) -> Iterator[Trained]:
+    """`power` is applied to the terms' weights."""
     import omikuji
 
     vocabulary, ids = terms.index_terms([one.text for one in texts])
+    weights = vocabulary.weights**power
     places = {label: place for place, label in enumerate(label_counts(texts))}
     with (folder / "train").open("w") as file:
         print(len(texts), len(vocabulary.weights), len(places), file=file)
-        for one, row in zip(texts, tf_idf(ids, vocabulary.weights), strict=True):
+        for one, row in zip(texts, tf_idf(ids, weights), strict=True):
             labels = ",".join(str(places[label]) for label in one.labels)
             print(labels, *(f"{term}:{value:.6f}" for term, value in row), file=file)
     settings = omikuji.Model.default_hyper_param()
@@ -86,7 +90,7 @@ def omikuji_trees(
     seconds = time.process_time() - began
 
     def tag(new: list[str]) -> Guesses:
-        rows = tf_idf(terms.TermIds(vocabulary)(tf.constant(new)), vocabulary.weights)
+        rows = tf_idf(terms.TermIds(vocabulary)(tf.constant(new)), weights)
         best = np.array([model.predict(row, top_k=K) for row in rows])
         return np.array(list(places))[best[..., 0].astype(int)], best[..., 1]
 
@@ -124,34 +128,59 @@ FASTTEXT = [
     ),
     {"loss": "ns", "lr": 0.5, "epoch": 25, "neg": 20},
 ]
+OMIKUJI = [
+    {"trees": 3, "c": 3, "power": 0.7},
+    {"trees": 3, "c": 1, "power": 0.7},
+    {"trees": 3, "c": 2},
+    {"trees": 3, "c": 10, "loss": "LOG"},
+]
 # The first settings of each method had its best mean precision on the validation texts.
 METHODS: dict[str, tuple[Callable[..., Iterator[Trained]], list[dict[str, Any]]]] = {
-    "manyclass": (ours, [{}, {"samples": 3072, "dim": 192}]),
-    "omikuji": (omikuji_trees, [{"trees": 3, "c": 1}, {"trees": 3, "c": 10, "loss": "LOG"}]),
+    "manyclass": (ours, [{}, {"samples": 1536}, {"dim": 144}, {"common": 256}]),
+    "omikuji": (omikuji_trees, [{"trees": 3, "c": 1}]),
+    "omikuji-tuned": (omikuji_trees, OMIKUJI),
     "omikuji-1": (omikuji_trees, [{"trees": 1, "c": 1}]),
     "fastText": (fasttext_model, FASTTEXT),
 }
+Figures = dict[str, float]
 
 
 def trial(
-    name: str, settings: dict[str, Any], texts: list[Tagged], tests: list[Tagged], exports: bool
-) -> Iterator[dict[str, str]]:
-    """Trains once, and yields a row for each form of the model."""
+    name: str, settings: dict[str, Any], texts: list[Tagged], tests: list[Tagged], run: int | None
+) -> Iterator[tuple[str, Figures]]:
+    """Trains once, and yields the name and the figures of each form of the model.
+
+    `run` is None for validation, which exports nothing. Only manyclass takes it as a seed.
+    """
     method = METHODS[name][0]
-    method = functools.partial(ours, exports=exports) if method is ours else method
+    if method is ours:
+        method = functools.partial(ours, exports=run is not None, seed=run or 0)
+    described = ", ".join(f"{key} {value}" for key, value in settings.items())
     with tempfile.TemporaryDirectory() as folder:
         for trained in method(texts, Path(folder), **settings):
             began = time.process_time()
             guesses = trained.tag([one.text for one in tests])
-            seconds = time.process_time() - began
-            yield {
-                "Method": f"{name} {trained.form}".strip(),
-                "Settings": ", ".join(f"{key} {value}" for key, value in settings.items()),
-                **{key: f"{value:.3f}" for key, value in judge(tests, *guesses).items()},
-                "Training, CPU s": number(trained.seconds),
-                "Tagging, CPU s": number(seconds),
-                "MB": number(trained.megabytes) if trained.megabytes else "",
+            costs = {
+                "Training, CPU s": trained.seconds,
+                "Tagging, CPU s": time.process_time() - began,
+                "MB": trained.megabytes,
             }
+            title = " ".join(filter(None, [name, trained.form, described]))
+            yield title, judge(tests, *guesses) | costs
+
+
+def cells(runs: list[Figures]) -> list[str]:
+    """Returns each figure's mean. A precision also gets its range over several runs."""
+    found = []
+    for key in runs[0]:
+        values = np.array([figures[key] for figures in runs])
+        if key.startswith("precision") and len(runs) > 1:
+            found.append(f"{values.mean():.3f} ({values.min():.3f} to {values.max():.3f})")
+        elif key.startswith(("precision", "calibration")):
+            found.append(f"{values.mean():.3f}")
+        else:
+            found.append(number(values.mean()) if values.any() else "")
+    return found
 
 
 def main() -> None:
@@ -166,13 +195,14 @@ def main() -> None:
     if args.validate:
         texts, tests = hold_out(texts, 1)
     print(f"{len(texts):,} texts with {len(label_counts(texts)):,} labels; {len(tests):,} to test.")
-    rows = []
-    for name in args.only:
+    found = collections.defaultdict(list)
+    # The methods take turns, so that a change in the machine's speed affects all alike.
+    for run, name in itertools.product([None] if args.validate else range(RUNS), args.only):
         for settings in METHODS[name][1][: None if args.validate else 1]:
-            for row in trial(name, settings, texts, tests, exports=not args.validate):
-                print(*row.values(), sep=" | ", flush=True)
-                rows.append(row)
-    print(table(list(rows[0]), [list(row.values()) for row in rows]))
+            for title, figures in trial(name, settings, texts, tests, run):
+                print(title, *cells([figures]), sep=" | ", flush=True)
+                found[title].append(figures)
+    print(table(["Method", *figures], [[title, *cells(runs)] for title, runs in found.items()]))
 
 
 if __name__ == "__main__":

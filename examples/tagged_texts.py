@@ -12,6 +12,7 @@ from debian import read_packages
 from options import InputError
 
 HELD_OUT = 0.1  # The share of the labelled texts that is held out for testing.
+JUDGED = 10  # How many of a text's best labels are judged.
 PLACES = (1, 3, 5)  # The k of precision@k.
 # These characters in a label suggest a CSV file, in which every text would get its own label.
 SEPARATORS = set(',;"')

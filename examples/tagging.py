@@ -14,21 +14,24 @@ import math
 import time
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 from options import plain_errors, positive
-from tagged_texts import PLACES, Tagged, debian_texts, hold_out, judge, label_counts, read_fasttext
-from terms import TermIds, TermWeights, Vocabulary, index_terms
-
-import keras_layers
-
-EPOCHS, LEAST_STEPS = 7, 200
-LENGTH = 8.0  # The norm of a text's embedding.
-JUDGED = 10  # How many of a text's best labels are judged.
+from tagged_texts import (
+    JUDGED,
+    PLACES,
+    Tagged,
+    debian_texts,
+    hold_out,
+    judge,
+    label_counts,
+    read_fasttext,
+)
+from tagger import EPOCHS, LEAST_STEPS, Settings, train
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -41,14 +44,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--label-prefix", default="__label__", help="default: __label__")
     add("--tag", action="append", metavar="TEXT", help="a text to tag after training; repeatable")
     add("-k", type=positive, default=5, help="how many labels to give for a text")
-    add("--samples", type=positive, default=1536, help="labels that a step draws as negatives")
-    add("--dim", type=positive, default=256)
+    parser.set_defaults(**asdict(Settings()))
+    add("--common", type=positive, help="how many of the commonest labels get their own network")
+    add("--samples", type=positive, help="rare labels that a step draws as negatives")
+    add("--dim", type=positive, help="the width of each network")
     add("--epochs", type=positive, help=f"default: {EPOCHS}, or enough for {LEAST_STEPS} steps")
-    add("--batch-size", type=positive, default=512)
-    add("--learning-rate", type=float, default=0.15, help="for the terms' vectors")
-    add("--head-learning-rate", type=float, default=0.025, help="for the labels' vectors")
-    add("--dropout", type=float, default=0.45)
-    add("--seed", type=int, default=0)
+    add("--batch-size", type=positive)
+    add("--learning-rate", type=float, help="for the terms' vectors")
+    add("--head-learning-rate", type=float, help="for the labels' vectors")
+    add("--dropout", type=float, help="in the network of the common labels")
+    add("--seed", type=int)
     add(
         "--storage",
         choices=["int8", "bfloat16"],
@@ -63,84 +68,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-class Tagger(NamedTuple):
-    model: keras_layers.EmbeddingModel  # Its input is the ids of terms.
-    vocabulary: Vocabulary
-    labels: list[str]  # The label of each class.
-
-    def scorer(self, k: int, storage: str | None = None) -> keras.Model:
-        """Returns a model from strings `[B]` to `(probabilities, labels)`, the best first."""
-        texts = keras.Input([], dtype="string", name="texts")
-        backbone = keras.Model(texts, self.model.backbone(TermIds(self.vocabulary)(texts)))
-        return keras_layers.EmbeddingModel(backbone, self.model.head).scorer(
-            min(k, len(self.labels)), probabilities=True, names=self.labels, storage=storage
-        )
-
-
-def make_backbone(args: argparse.Namespace, vocabulary: Vocabulary) -> keras.Model:
-    """Sums the weighted vectors of a text's terms, and scales the sum to a fixed length."""
-    ids = keras.Input([None], dtype="int64", ragged=True)
-    start = keras.initializers.RandomNormal(0, 0.3 / math.sqrt(args.dim))
-    vectors = keras_layers.Embedding(
-        len(vocabulary.weights), args.dim, combiner="sqrtn", embeddings_initializer=start
-    )
-    unit = keras.layers.UnitNormalization()(vectors(ids, TermWeights(vocabulary)(ids)))
-    return keras.Model(ids, keras.layers.Dropout(args.dropout)(LENGTH * unit))
-
-
-def label_centers(embeddings: tf.Tensor, labels: tf.RaggedTensor, count: int) -> tf.Tensor:
-    """Returns a unit vector for each label, from the mean of all texts to the label's texts."""
-    pairs = tf.stack([labels.values, labels.value_rowids()], 1)
-    texts_of_labels = tf.SparseTensor(pairs, tf.ones(len(pairs)), [count, len(embeddings)])
-    centered = embeddings - tf.reduce_mean(embeddings, 0)
-    return tf.math.l2_normalize(tf.sparse.sparse_dense_matmul(texts_of_labels, centered), 1)
-
-
-def make_head(args: argparse.Namespace, counts: np.ndarray, texts: int) -> keras.Layer:
-    """Returns a head whose bias starts at each label's share of the texts."""
-    return keras_layers.LinearSigmoid(
-        len(counts),
-        args.samples if args.samples < len(counts) else None,
-        noise=counts**0.9,
-        bias_initializer=keras.initializers.Constant(np.log(counts / (texts + 1 - counts))),
-        embedding_dim=args.dim,
-    )
-
-
-def adagrad(rate: float, steps: int, accumulator: float) -> keras.Optimizer:
-    falling = keras.optimizers.schedules.PolynomialDecay(rate, steps, 0.0)
-    return keras_layers.LazyAdagrad(falling, accumulator, epsilon=1e-20, row_wise=True)
-
-
-def train(args: argparse.Namespace, texts: list[Tagged], verbose: int = 2) -> Tagger:
-    keras.utils.set_random_seed(args.seed)
-    vocabulary, terms = index_terms([one.text for one in texts])
-    counts = label_counts(texts)
-    ids = {label: place for place, label in enumerate(counts)}
-    labels = tf.RaggedTensor.from_row_lengths(
-        np.int64([ids[label] for one in texts for label in one.labels]),
-        np.int64([len(one.labels) for one in texts]),
-    )
-    rows = tf.data.Dataset.range(len(texts)).shuffle(len(texts), args.seed)
-    rows = rows.batch(min(args.batch_size, len(texts)), drop_remainder=True)
-    batches = rows.map(lambda some: (tf.gather(terms, some), tf.gather(labels, some)))
-    epochs = args.epochs or max(EPOCHS, math.ceil(LEAST_STEPS / len(batches)))
-    steps = epochs * len(batches)
-
-    backbone = make_backbone(args, vocabulary)
-    head = make_head(args, np.float64([*counts.values()]), len(texts))
-    # A rare label gets few updates, so its vector starts out pointing at its texts.
-    head.table.assign(label_centers(backbone(terms), labels, len(counts)))
-    model = keras_layers.EmbeddingModel(backbone, head)
-    # The terms' accumulators start high, so that a rare term moves less than a common one. The
-    # labels' accumulators start low, because a rare label has only a few steps in which to learn.
-    model.compile(
-        adagrad(args.learning_rate, steps, 1e-3),
-        head_optimizer=adagrad(args.head_learning_rate, steps, 1e-8),
-        metrics=[],
-    )
-    model.fit(batches, epochs=epochs, shuffle=False, verbose=verbose if epochs <= 20 else 0)
-    return Tagger(model, vocabulary, list(counts))
+def settings_of(args: argparse.Namespace) -> Settings:
+    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
 
 
 def tag(scorer: keras.Model, texts: Sequence[str]) -> tuple[list[list[str]], np.ndarray]:
@@ -162,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"without a label. Labels: {len(label_counts(texts)):,}. Held out: {len(tests):,}."
         )
         began = time.perf_counter()
-        tagger = train(args, texts)
+        tagger = train(settings_of(args), texts)
     print(f"Trained in {time.perf_counter() - began:.1f} s")
 
     scorer = tagger.scorer(max(JUDGED, args.k), args.storage)

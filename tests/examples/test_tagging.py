@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tagged_texts
+import tagger
 import tagging
 import tensorflow as tf
 import terms
@@ -91,6 +92,41 @@ def test_terms_are_words_and_pairs_and_rare_ones_weigh_more():
     assert terms.TermIds(vocabulary)(tf.constant(["DEV new"])).to_list() == [[3, 0, 0]]
 
 
+def untrained(texts, labels, counts):
+    """Returns the vocabulary, and the examples whose `labels` are given as ids."""
+    vocabulary, ids = terms.index_terms(texts)
+    return vocabulary, tagger.Examples(
+        ids, tf.ragged.constant(labels, tf.int64), np.float64(counts)
+    )
+
+
+def test_the_joined_model_gives_each_label_the_score_of_its_own_network():
+    texts, labels = ["red wine", "rye bread", "red fish"], [[0, 2], [0, 1], [0, 1, 3, 4]]
+    vocabulary, examples = untrained(texts, labels, [3, 2, 1, 1, 1])
+    assert examples.with_labels(2, 5).labels.to_list() == [[0], [], [1, 2]]
+    settings = tagger.Settings(dim=4)
+    common = tagger.common_model(settings, vocabulary, examples.with_labels(0, 2))
+    rare = tagger.rare_model(settings, vocabulary, examples.with_labels(2, 5))
+    *apart, together = (
+        model.head.logits(model.backbone(examples.terms))
+        for model in (common, rare, tagger.joined(common, rare))
+    )
+    np.testing.assert_allclose(together, np.hstack(apart), 1e-5, 1e-5)
+
+
+def test_calibration_brings_a_model_that_is_too_sure_to_the_true_shares():
+    """The label comes with 80% of the one text, and with 30% of the other."""
+    vocabulary, examples = untrained(["wine", "bread"], [[0], []], [1])
+    model = tagger.rare_model(tagger.Settings(dim=8), vocabulary, examples)
+    model.head.bias.assign([0.0])
+    sure = tagger.Tagger(model, vocabulary, ["a"])
+    assert tagging.tag(sure.scorer(1), ["wine"])[1] > 0.9
+    pairs = [("wine", 8), ("bread", 3)]
+    tagger.calibrate(sure, [Tagged(x, ["a"] * (i % 10 < n)) for x, n in pairs for i in range(2000)])
+    _, found = tagging.tag(sure.scorer(1), ["wine", "bread"])
+    np.testing.assert_allclose(found[:, 0], [0.8, 0.3], atol=0.015)
+
+
 def write_topics(path, count, topics):
     """Each text names a topic, which is always its label. A third of the texts are also `odd`."""
     rng = np.random.default_rng(0)
@@ -104,8 +140,12 @@ def write_topics(path, count, topics):
 
 @pytest.mark.parametrize(
     "options",
-    [["--samples=8"], pytest.param(["--storage=int8"], marks=pytest.mark.slow)],
-    ids=["sampled", "exact_int8"],
+    [
+        ["--common=1", "--samples=8"],
+        pytest.param(["--common=4", "--storage=int8"], marks=pytest.mark.slow),
+        pytest.param([], marks=pytest.mark.slow),
+    ],
+    ids=["sampled", "exact_int8", "one_network"],
 )
 def test_the_export_takes_texts_and_gives_labels_with_probabilities(tmp_path, capsys, options):
     path = write_topics(tmp_path / "texts.txt", 3000, 10)
