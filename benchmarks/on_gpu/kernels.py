@@ -146,21 +146,25 @@ class Bench:
         name = f"momentum update, {len(ids)} {'sampled ' * distinct}rows of {list(table.shape)}"
         return Workload(name, ours, theirs, agree, bytes_moved=5 * gradient.nbytes)
 
-    def top_k(self, queries: int, classes: int, k: int) -> Workload:
+    def top_k(self, queries: int, classes: int, k: int, with_bias: bool) -> Workload:
         scores = torch.randn(self.size(queries), self.size(classes))
         span = torch.tensor([0, scores.shape[1], scores.shape[1]])
         no_bans = torch.empty(0, dtype=torch.float16), torch.empty(0, dtype=torch.int64)
-        bias = torch.randn(scores.shape[1])
-        ours = self.op("TopScores", torch.empty(k, 0), span, *no_bans, scores, bias)
+        biases = [torch.randn(scores.shape[1])] if with_bias else []
+        ours = self.op("TopScores", torch.empty(k, 0), span, *no_bans, scores, *biases)
+
+        def totals() -> Any:
+            return scores + biases[0] if biases else scores
 
         def theirs() -> Any:
-            return (scores + bias).topk(k).values
+            return totals().topk(k).values
 
         def agree() -> bool:
             values, ids = ours()
-            return values.equal(theirs()) and values.equal((scores + bias).gather(1, ids))
+            return values.equal(theirs()) and values.equal(totals().gather(1, ids))
 
-        return Workload(f"top {k} of {list(scores.shape)}", ours, theirs, agree, 2)
+        name = f"top {k} of {list(scores.shape)}{', with a bias' * with_bias}"
+        return Workload(name, ours, theirs, agree, 2)
 
     def _bags(self, bags: int, size: int) -> tuple[Any, Any, Any]:
         """A table of width 128, and the Zipf ids and weights of its bags."""
@@ -208,8 +212,9 @@ class Bench:
         yield self.softmax()
         yield self.row_update(distinct=False)
         yield self.row_update(distinct=True)
-        yield self.top_k(256, 250_000, 100)
-        yield self.top_k(1, 4_000_000, 10)
+        yield self.top_k(256, 250_000, 100, with_bias=False)
+        yield self.top_k(256, 250_000, 100, with_bias=True)
+        yield self.top_k(1, 4_000_000, 10, with_bias=False)
         yield self.pooling(4096, 50)
         yield self.pooling(128, 1600)
         yield self.pooled_update(4096, 50)
