@@ -286,7 +286,7 @@ CASES = {
         head(PartialFC, 1.0, sharded=True), adagrad, F16, dense=True
     ),
     "adaface_sub_centers_bf16": Case(head(PartialFC, **ADAFACE, **MILD), row_wise, BF16),
-    "unbiased_neighbours": Case(head(PartialFC, **HARD), adam, targets=("negatives",)),
+    "unbiased_neighbours": Case(head(PartialFC, **HARD), sgd, targets=("negatives",)),
     "replicas_sharded_neighbours": Case(
         head(PartialFC, sharded=True, **HARD), sgd, replicas=2, **TARGETS
     ),
