@@ -56,8 +56,14 @@ def debian_texts() -> list[Tagged]:
 def hold_out(texts: list[Tagged], seed: int) -> tuple[list[Tagged], list[Tagged]]:
     """Returns the texts to train on, and a random tenth of the labelled texts to test on."""
     labelled = [place for place, one in enumerate(texts) if one.labels]
-    count = max(int(HELD_OUT * len(labelled)), 1)
-    held = set(np.random.default_rng(seed).permutation(labelled)[:count].tolist())
+    return set_aside(texts, labelled, max(int(HELD_OUT * len(labelled)), 1), seed)
+
+
+def set_aside(
+    texts: list[Tagged], places: Sequence[int], count: int, seed: int
+) -> tuple[list[Tagged], list[Tagged]]:
+    """Draws `count` of the texts at `places`. Returns the other texts, and then the drawn ones."""
+    held = set(np.random.default_rng(seed).permutation(places)[:count].tolist())
     return [x for i, x in enumerate(texts) if i not in held], [texts[i] for i in sorted(held)]
 
 

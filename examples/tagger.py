@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from scipy import optimize
-from tagged_texts import JUDGED, Tagged, label_counts
+from tagged_texts import JUDGED, Tagged, label_counts, set_aside
 from terms import TermIds, TermWeights, Vocabulary, index_terms
 
 import keras_layers
@@ -214,8 +214,8 @@ def calibrate(tagger: Tagger, texts: list[Tagged]) -> None:
 
 def train(settings: Settings, texts: list[Tagged], verbose: int = 2) -> Tagger:
     count = min(int(SPARE_SHARE * len(texts)), MOST_SPARE)
-    spare = set(np.random.default_rng(settings.seed).permutation(len(texts))[:count].tolist())
-    tagger = train_networks(settings, [x for i, x in enumerate(texts) if i not in spare], verbose)
+    kept, spare = set_aside(texts, range(len(texts)), count, settings.seed)
+    tagger = train_networks(settings, kept, verbose)
     if spare:
-        calibrate(tagger, [texts[i] for i in sorted(spare)])
+        calibrate(tagger, spare)
     return tagger
