@@ -40,13 +40,13 @@ class Settings:
 
 class Tagger(NamedTuple):
     model: keras_layers.EmbeddingModel  # Its input is the ids of terms.
-    vocabulary: Vocabulary
+    lookup: TermIds
     labels: list[str]  # The label of each class.
 
     def scorer(self, k: int, storage: str | None = None) -> keras.Model:
         """Returns a model from strings `[B]` to `(probabilities, labels)`, the best first."""
         texts = keras.Input([], dtype="string", name="texts")
-        backbone = keras.Model(texts, self.model.backbone(TermIds(self.vocabulary)(texts)))
+        backbone = keras.Model(texts, self.model.backbone(self.lookup(texts)))
         return keras_layers.EmbeddingModel(backbone, self.model.head).scorer(
             min(k, len(self.labels)), probabilities=True, names=self.labels, storage=storage
         )
@@ -187,7 +187,7 @@ def train_networks(settings: Settings, texts: list[Tagged], verbose: int) -> Tag
         second = rare_model(settings, vocabulary, rare)
         fit(settings, second, rare, verbose)
         model = joined(model, second)
-    return Tagger(model, vocabulary, list(counts))
+    return Tagger(model, TermIds(vocabulary), list(counts))
 
 
 def calibrate(tagger: Tagger, texts: list[Tagged]) -> None:
@@ -196,7 +196,7 @@ def calibrate(tagger: Tagger, texts: list[Tagged]) -> None:
     A model is too sure of itself after several epochs. This step keeps the order of the labels.
     """
     head, names = tagger.model.head, np.array(tagger.labels)
-    terms = TermIds(tagger.vocabulary)(tf.constant([one.text for one in texts]))
+    terms = tagger.lookup(tf.constant([one.text for one in texts]))
     scores, ids = head.top_k(tagger.model.backbone(terms), min(JUDGED, len(names)))
     right = [np.isin(row, one.labels) for row, one in zip(names[ids.numpy()], texts, strict=True)]
     logits, signs = np.float64(scores), np.where(right, 1, -1)

@@ -119,7 +119,7 @@ def test_calibration_brings_a_model_that_is_too_sure_to_the_true_shares():
     vocabulary, examples = untrained(["wine", "bread"], [[0], []], [1])
     model = tagger.rare_model(tagger.Settings(dim=8), vocabulary, examples)
     model.head.bias.assign([0.0])
-    sure = tagger.Tagger(model, vocabulary, ["a"])
+    sure = tagger.Tagger(model, terms.TermIds(vocabulary), ["a"])
     assert tagging.tag(sure.scorer(1), ["wine"])[1] > 0.9
     pairs = [("wine", 8), ("bread", 3)]
     tagger.calibrate(sure, [Tagged(x, ["a"] * (i % 10 < n)) for x, n in pairs for i in range(2000)])
