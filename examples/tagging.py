@@ -87,8 +87,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         texts, tests = hold_out(read_fasttext(*reading) if args.file else debian_texts(), args.seed)
         args.out.mkdir(parents=True, exist_ok=True)
         print(
-            f"Training on {len(texts):,} texts, {sum(not one.labels for one in texts):,} of them "
-            f"without a label. Labels: {len(label_counts(texts)):,}. Held out: {len(tests):,}."
+            f"Training and calibrating on {len(texts):,} texts, "
+            f"{sum(not one.labels for one in texts):,} of them without a label. "
+            f"Labels: {len(label_counts(texts)):,}. Held out: {len(tests):,}."
         )
         began = time.perf_counter()
         tagger = train(settings_of(args), texts)
