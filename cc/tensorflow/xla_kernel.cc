@@ -21,6 +21,15 @@ xla::Shape RowMajor(tensorflow::DataType type, const std::vector<int64_t>& dims)
   return converted;
 }
 
+// Each variable's value at the start of the program, and its latest value.
+std::vector<xla::XlaOp> ValuesOfVariables(tensorflow::XlaOpKernelContext* context) {
+  std::vector<xla::XlaOp> values;
+  for (const auto& variable : context->xla_context()->resources()) {
+    values.insert(values.end(), {variable->initial_value(), variable->value()});
+  }
+  return values;
+}
+
 class Kernel : public tensorflow::XlaOpKernel {
  public:
   explicit Kernel(tensorflow::OpKernelConstruction* context) : XlaOpKernel(context) {
@@ -79,8 +88,8 @@ class Kernel : public tensorflow::XlaOpKernel {
 
     std::string attrs = node_->attr_text;
     if (op.first_updated) {
-      const auto reads =
-          UnorderedReads(absl::MakeSpan(operands).subspan(*op.first_updated), operands);
+      const auto reads = UnorderedReads(absl::MakeSpan(operands).subspan(*op.first_updated),
+                                        operands, ValuesOfVariables(context));
       attrs += "ignored_operands=" + std::to_string(reads.size()) + ";";
       for (const xla::XlaOp read : reads) {
         operands.push_back(read);

@@ -42,6 +42,18 @@ bool Uses(const Instruction& instruction, const Ids& ids) {
   return absl::c_any_of(instruction.operand_ids(), [&](int64_t id) { return ids.count(id) > 0; });
 }
 
+// Returns `ids`, and those of `others` that share a tuple with one of them, as a loop's inputs do.
+Ids PassedWith(const Ids& ids, const Ids& others, const Instructions& all) {
+  Ids found = ids;
+  for (const Instruction& instruction : all) {
+    if (instruction.opcode() != "tuple" || !Uses(instruction, ids)) continue;
+    for (const int64_t id : instruction.operand_ids()) {
+      if (others.count(id) > 0) found.insert(id);
+    }
+  }
+  return found;
+}
+
 // Whether this is one of our ops, a TensorFlow lookup, or a loop, branch or call that may contain
 // either. Any other reader visits the whole table, which costs as much as the copy.
 bool MayReadRows(const Instruction& instruction) {
@@ -50,8 +62,8 @@ bool MayReadRows(const Instruction& instruction) {
          opcode == "while" || opcode == "conditional" || opcode == "call";
 }
 
-// Whether the handler can take a result of this shape as an operand. A loop also returns the
-// variable itself, which must be left out.
+// Whether the handler can take a result of this shape as an operand. A loop also returns each
+// variable that it reads. Those must be left out: XLA would copy one to keep its old value.
 bool CanBeOperand(const xla::ShapeProto& shape, const std::vector<const Instruction*>& variables) {
   constexpr xla::PrimitiveType kTypes[] = {xla::F16, xla::BF16, xla::F32,
                                            xla::F64, xla::S32,  xla::S64};
@@ -66,15 +78,17 @@ bool CanBeOperand(const xla::ShapeProto& shape, const std::vector<const Instruct
 }  // namespace
 
 std::vector<xla::XlaOp> UnorderedReads(absl::Span<const xla::XlaOp> variables,
-                                       absl::Span<const xla::XlaOp> operands) {
+                                       absl::Span<const xla::XlaOp> operands,
+                                       absl::Span<const xla::XlaOp> all_variables) {
   const Instructions& all = InstructionsOf(*variables[0].builder());
   const Ids updated = IdsOf(variables), ordered = WithAncestors(IdsOf(operands), all);
+  const Ids returned = PassedWith(updated, IdsOf(all_variables), all);
   Ids holders = updated, tuples_read;
   std::vector<const Instruction*> stored;
   std::vector<xla::XlaOp> reads;
   for (const Instruction& instruction : all) {
     const int64_t id = instruction.id();
-    if (updated.count(id) > 0) stored.push_back(&instruction);
+    if (returned.count(id) > 0) stored.push_back(&instruction);
     const bool holds = Uses(instruction, holders);
     // A loop takes its inputs as a tuple.
     if (holds && instruction.opcode() == "tuple") holders.insert(id);

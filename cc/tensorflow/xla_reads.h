@@ -15,8 +15,10 @@
 namespace manyclass::bridge {
 
 // Returns the results of the earlier lookups in `variables` on which none of `operands` depends.
+// `all_variables` holds the values of every variable that the program uses.
 std::vector<xla::XlaOp> UnorderedReads(absl::Span<const xla::XlaOp> variables,
-                                       absl::Span<const xla::XlaOp> operands);
+                                       absl::Span<const xla::XlaOp> operands,
+                                       absl::Span<const xla::XlaOp> all_variables);
 
 }  // namespace manyclass::bridge
 

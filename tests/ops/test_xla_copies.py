@@ -63,3 +63,39 @@ def test_a_lookup_that_no_gradient_depends_on_costs_no_copy(name):
     assert hlo.copies(program, {SHAPE}) == []
     np.testing.assert_allclose(step(ids), before, rtol=1e-5)
     assert_equal(table, VALUES - np.isin(np.arange(SHAPE[0]), IDS[0])[:, None])
+
+
+def in_a_loop(read, ids):
+    def turn(i, total):
+        return i + 1, total + read(ids + tf.cast(i, ids.dtype))
+
+    return tf.while_loop(lambda i, _: i < 3, turn, (0, tf.zeros(IDS.shape)))[1]
+
+
+def in_a_branch(read, ids):
+    return tf.cond(ids[0, 0] > 0, lambda: read(ids), lambda: read(ids + 1))
+
+
+@pytest.mark.parametrize("within", [in_a_loop, in_a_branch])
+def test_a_loop_or_branch_that_reads_two_variables_costs_no_copy_of_either(within):
+    """A loop also returns both variables, and neither update may wait for the other's old value."""
+    table, bias, ids = tf.Variable(VALUES), tf.Variable(VALUES[:, 0]), tf.constant(IDS)
+
+    def read(ids):
+        return tf.reduce_sum(rows(table, ids), -1) + rows(bias, ids)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def step(ids):
+        found = within(read, ids)
+        for variable, gradient in [(table, INPUTS), (bias, INPUTS[:, 0])]:
+            slices = tf.IndexedSlices(tf.constant(gradient), ids[0])
+            parts.update_rows(variable, slices, "sgd", rate=1.0)
+        return found
+
+    before = within(read, ids)
+    program = step.experimental_get_compiler_ir(ids)(stage="optimized_hlo")
+    assert hlo.copies(program, {SHAPE, SHAPE[:1]}) == []
+    assert_equal(step(ids), before)
+    stepped = VALUES - np.isin(np.arange(SHAPE[0]), IDS[0])[:, None]
+    assert_equal(table, stepped)
+    assert_equal(bias, stepped[:, 0])
