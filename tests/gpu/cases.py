@@ -382,7 +382,7 @@ CASES = {
     "replicas_sampled_softmax": Case(head(SampledSoftmax, 7), nesterov, replicas=2),
     "replicas_linear_softmax_f16": Case(head(LinearSoftmax), sgd, F16, 2, dense=True),
     "replicas_sampler": Case(sampler(4 * BATCH), sgd, replicas=2),
-    "replicas_sampler_sharded_bf16": Case(sampler(4, sharded=True), sgd, BF16, 2),
+    "replicas_sampler_sharded_bf16": Case(sampler(2 * BATCH, sharded=True), sgd, BF16, 2),
     "replicas_cross_entropy_hardest": Case(cross_entropy(softmax, hardest=0.5), sgd, replicas=2),
     "replicas_margin_f16": Case(margin(), row_wise, F16, 2),
 }
