@@ -1,4 +1,4 @@
-#Sets TF_VERSION, TF_DIR, TF_INCLUDE and TF_DEFINITIONS from the build's Python.
+# Sets TF_VERSION, TF_DIR, TF_INCLUDE and TF_DEFINITIONS from the build's Python.
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c [[
