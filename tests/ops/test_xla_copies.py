@@ -33,6 +33,17 @@ def best(table, _):
     return parts.top_rows(scores_of(table), 2, parts.span_of(0, SHAPE[0], SHAPE[0]), None, None)[0]
 
 
+def in_a_loop(read, ids):
+    def turn(i, total):
+        return i + 1, total + read(ids + tf.cast(i, ids.dtype))
+
+    return tf.while_loop(lambda i, _: i < 3, turn, (0, tf.zeros(IDS.shape)))[1]
+
+
+def in_a_branch(read, ids):
+    return tf.cond(ids[0, 0] > 0, lambda: read(ids), lambda: read(ids + 1))
+
+
 LOOKUPS = {
     "rows": rows,
     "pooled": pooled,
@@ -40,9 +51,7 @@ LOOKUPS = {
     "best": best,
     "nce": lambda table, ids: tf_ops.nce_loss(INPUTS, table, ids[0], ids),
     "all_classes": lambda table, ids: tf_ops.linear_cross_entropy(INPUTS, table, ids[0]),
-    "in_a_branch": lambda table, ids: tf.cond(
-        ids[0, 0] > 0, lambda: rows(table, ids), lambda: rows(table, ids + 1)
-    ),
+    "in_a_branch": lambda table, ids: in_a_branch(lambda ids: rows(table, ids), ids),
     "stock": tf.gather,
     "stock_of_one_id": lambda table, ids: tf.gather(table, ids[0, 0]),
 }
@@ -63,17 +72,6 @@ def test_a_lookup_that_no_gradient_depends_on_costs_no_copy(name):
     assert hlo.copies(program, {SHAPE}) == []
     np.testing.assert_allclose(step(ids), before, rtol=1e-5)
     assert_equal(table, VALUES - np.isin(np.arange(SHAPE[0]), IDS[0])[:, None])
-
-
-def in_a_loop(read, ids):
-    def turn(i, total):
-        return i + 1, total + read(ids + tf.cast(i, ids.dtype))
-
-    return tf.while_loop(lambda i, _: i < 3, turn, (0, tf.zeros(IDS.shape)))[1]
-
-
-def in_a_branch(read, ids):
-    return tf.cond(ids[0, 0] > 0, lambda: read(ids), lambda: read(ids + 1))
 
 
 @pytest.mark.parametrize("within", [in_a_loop, in_a_branch])
